@@ -1,0 +1,8 @@
+"""Adam optimizers for PyTorch that are fast, small, and right in every combination."""
+
+from surestep.optimizers.adam import Adam, AdamW
+from surestep.planning.planner import FallbackWarning
+from surestep.report import describe
+
+__version__ = "0.1.0"
+__all__ = ["Adam", "AdamW", "FallbackWarning", "describe"]

@@ -1,0 +1,3 @@
+from surestep.cli.main import main
+
+raise SystemExit(main())

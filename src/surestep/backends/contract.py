@@ -1,0 +1,104 @@
+"""What planning hands to a backend: a kernel variant, runs of elements, and hyperparameters."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from surestep.state.formats import Buffer, Format
+
+Addresses = NDArray[np.int64]
+"""One row for each span: the weight, the gradient, then the format's `keys`."""
+
+WEIGHT, GRAD, STEP, FIRST_BUFFER = range(4)
+
+# The columns of the hyperparameter table. Each optimizer gives the last two its own meaning.
+LR, BETA1, BETA2, EPS, WEIGHT_DECAY = range(5)
+MAXIMIZE, DECOUPLED = 5, 6
+HYPER_COLUMNS = 7
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that a kernel is specialised on. The dtypes are real, also for complex weights."""
+
+    format: Format
+    weight_dtype: torch.dtype
+    grad_dtype: torch.dtype
+    stochastic: bool
+    """Whether 16-bit weights without a residual are rounded stochastically, not to nearest."""
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return torch.float64 if self.weight_dtype == torch.float64 else torch.float32
+
+    @cached_property
+    def streams(self) -> dict[int, Buffer]:
+        """All that a kernel walks through, by its column in the address table."""
+        return {
+            WEIGHT: Buffer("weight", self.weight_dtype, self.format.block),
+            GRAD: Buffer("grad", self.grad_dtype, self.format.block),
+            **dict(enumerate(self.format.buffers, FIRST_BUFFER)),
+        }
+
+
+class Span(NamedTuple):
+    """A dense run of one parameter's real numbers, which starts on a block boundary."""
+
+    length: int
+    group: int
+    noise_key: int
+    noise_block: int
+    """The index, in the whole unsharded parameter, of the run's first 64 elements."""
+    is_last: bool
+    """Whether the run ends the parameter, so that its step counter advances afterwards."""
+
+
+class Hyper:
+    """One step's hyperparameters: a row for each group.
+
+    Values that live on an accelerator stay there, so that nothing waits for the device.
+    """
+
+    def __init__(self, values: NDArray[np.float64], remote: dict[tuple[int, int], Tensor]) -> None:
+        self.values = values
+        self.remote = remote
+        """Tensors that stand in for `values[row, column]`."""
+
+    @cached_property
+    def on_host(self) -> NDArray[np.float64]:
+        if not self.remote:
+            return self.values
+        values = self.values.copy()
+        for cell, tensor in self.remote.items():
+            values[cell] = tensor.item()
+        return values
+
+    def on_device(self, device: torch.device) -> Tensor:
+        if device.type == "cpu":
+            return torch.from_numpy(self.on_host)
+        dtype = torch.float32 if device.type == "mps" else torch.float64
+        table = torch.from_numpy(self.values).to(dtype).to(device)
+        for cell, tensor in self.remote.items():
+            table[cell].copy_(tensor.reshape(()))
+        return table
+
+
+class Launch(Protocol):
+    """A kernel bound to a list of spans. It updates them all, and their step counters."""
+
+    def __call__(self, addresses: Addresses, hyper: Hyper) -> None: ...
+
+
+class Kernel(Protocol):
+    """A compiled variant, which works on raw addresses."""
+
+    def bind(self, spans: list[Span]) -> Launch: ...
+
+
+class UnavailableError(RuntimeError):
+    """A backend cannot serve a tensor. The message gives the reason and the fix."""

@@ -1,0 +1,1 @@
+"""The CPU backend: explicit vector code, compiled by Numba on first use."""

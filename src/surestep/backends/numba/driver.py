@@ -1,0 +1,144 @@
+"""The part of a kernel that every rule shares: tasks, partial blocks and step counters.
+
+Every thread runs the same function on one job. Threads take tasks from a shared counter until
+none is left, so any number of them may turn up. Whoever finishes the last task advances the step
+counters, so Python never sees weights and counters out of line.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from surestep.backends.contract import (
+    FIRST_BUFFER,
+    GRAD,
+    HYPER_COLUMNS,
+    STEP,
+    Span,
+    Variant,
+)
+from surestep.backends.numba import halves
+from surestep.backends.numba.noise import Noise
+from surestep.backends.numba.simd import F32, F64, I8, I64, Array, Function, Value, Variable, select
+from surestep.state.formats import BLOCK, RESIDUAL, Buffer
+
+# The fields of a job, all int64: two counters, two counts, and the addresses of four tables.
+NEXT_TASK, DONE_TASKS, TASK_COUNT, SPAN_COUNT, TASKS, SPANS, ADDRESSES, HYPER = range(8)
+JOB_FIELDS = 8
+TASK_FIELDS = 3
+"""A task is a span's index, and the start and length of a part of it."""
+
+_GROUP, _NOISE_KEY, _NOISE_BLOCK, _IS_LAST = (
+    Span._fields.index(name) for name in ("group", "noise_key", "noise_block", "is_last")
+)
+_CACHE_LINE = 64
+_PREFETCH_ELEMENTS = 256
+
+
+@dataclass
+class Work:
+    """Whole blocks of one parameter, for a rule to update."""
+
+    variant: Variant
+    arrays: dict[str, Array]
+    blocks: Value
+    block_length: Value
+    """How many elements of each block are real. The rest of a partial block is zeros."""
+    hyper: Array
+    step: Value
+    """The number of this step, from 1, as fp64."""
+    noise: Noise
+
+    def __post_init__(self) -> None:
+        self.weights = halves.Weights(self.variant, self.arrays["weight"], self.arrays.get(RESIDUAL))
+
+    def narrow(self, *values: Value) -> list[Value]:
+        """Convert values to the precision of the arithmetic."""
+        return [value.to(halves.ELEMENTS[self.variant.compute_dtype]) for value in values]
+
+    def gradient(self, index: Value) -> Value:
+        stored = self.arrays["grad"].load(index)
+        return self.narrow(halves.widen(stored, self.variant.grad_dtype))[0]
+
+    def block_of(self, key: str, block: Value) -> Array:
+        [buffer] = (buffer for buffer in self.variant.streams.values() if buffer.key == key)
+        return self.arrays[key] + block * buffer.per_block
+
+    def prefetch(self, block: Value) -> None:
+        """Request the memory of a later block: hardware prefetchers stop at every page's end."""
+        later = block + -(-_PREFETCH_ELEMENTS // self.variant.format.block)
+        for buffer in self.variant.streams.values():
+            if _block_bytes(buffer) >= _CACHE_LINE // 2:
+                for offset in range(0, buffer.per_block, _CACHE_LINE // buffer.real_dtype.itemsize):
+                    (self.block_of(buffer.key, later) + offset).prefetch()
+
+
+Rule = Callable[[Function, Work], None]
+
+
+def _block_bytes(buffer: Buffer) -> int:
+    return buffer.per_block * buffer.real_dtype.itemsize
+
+
+def emit(function: Function, variant: Variant, rule: Rule) -> None:
+    """Emit the function that each thread runs."""
+    job = Array.at(function.argument, I64)
+    columns = FIRST_BUFFER + len(variant.format.buffers)
+    spans, addresses = Array.at(job[SPANS], I64), Array.at(job[ADDRESSES], I64)
+
+    task = Variable(function, (job + NEXT_TASK).fetch_and_increment())
+    with function.repeat_while(lambda: task.value < job[TASK_COUNT]):
+        fields = Array.at(job[TASKS], I64) + task.value * TASK_FIELDS
+        span, row = spans + fields[0] * len(Span._fields), addresses + fields[0] * columns
+        hyper = Array.at(job[HYPER], F64) + span[_GROUP] * HYPER_COLUMNS
+        _emit_task(function, variant, rule, span, row, hyper, start=fields[1], length=fields[2])
+
+        with function.when(((job + DONE_TASKS).fetch_and_increment() + 1).equals(job[TASK_COUNT])):
+            for index in function.loop(0, job[SPAN_COUNT]):
+                counter = Array.at(addresses[index * columns + STEP], F32)
+                counter[0] += spans[index * len(Span._fields) + _IS_LAST].to(F32)
+        task.value = (job + NEXT_TASK).fetch_and_increment()
+
+
+def _emit_task(
+    function: Function,
+    variant: Variant,
+    rule: Rule,
+    span: Array,
+    row: Array,
+    hyper: Array,
+    start: Value,
+    length: Value,
+) -> None:
+    block, streams = variant.format.block, variant.streams
+    whole, rest = length // block, length % block
+    step = Array.at(row[STEP], F32)[0].to(F64) + 1.0
+    scratch = {c: function.scratch(I8, _block_bytes(b)).address for c, b in streams.items()}
+    tail_bytes = {
+        column: (rest.constant(b.per_block) if b.padded else rest) * b.real_dtype.itemsize
+        for column, b in streams.items()
+    }
+
+    # The first round takes the whole blocks in place. A second takes a partial block through
+    # zeroed scratch and the same code, so no access is masked and none is out of bounds.
+    for round_ in function.loop(0, (rest > 0).to(I64) + 1):
+        is_tail = round_ > 0
+        first = start // block + round_ * whole
+        homes = {c: row[c] + first * _block_bytes(buffer) for c, buffer in streams.items()}
+        with function.when(is_tail):
+            for column, buffer in streams.items():
+                function.zero_bytes(scratch[column], _block_bytes(buffer))
+                function.copy_bytes(scratch[column], homes[column], tail_bytes[column])
+
+        arrays = {
+            b.key: Array.at(select(is_tail, scratch[c], homes[c]), halves.ELEMENTS[b.real_dtype])
+            for c, b in streams.items()
+        }
+        noise_block = span[_NOISE_BLOCK] + first * (block // BLOCK)
+        noise = Noise(function, span[_NOISE_KEY], step.to(I64), noise_block)
+        blocks, real = select(is_tail, 1, whole), select(is_tail, rest, rest.constant(block))
+        rule(function, Work(variant, arrays, blocks, real, hyper, step, noise))
+
+        with function.when(is_tail):
+            for column in streams:
+                if column != GRAD:
+                    function.copy_bytes(homes[column], scratch[column], tail_bytes[column])

@@ -1,0 +1,105 @@
+"""Loading and rounding floats of every width, as `state.halves` defines it."""
+
+import torch
+
+from surestep.backends.contract import Variant
+from surestep.backends.numba.noise import for_weight
+from surestep.backends.numba.simd import (
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    Array,
+    Operand,
+    Type,
+    Value,
+    maximum,
+    minimum,
+    select,
+)
+from surestep.state.formats import HALF_DTYPES
+from surestep.state.halves import (
+    FP16_NORMAL,
+    FP16_NORMAL_BITS,
+    INFINITY_FIXED,
+    MAGNITUDE,
+    NAN_FIXED,
+    SIGN,
+)
+
+# 16-bit floats travel as integers: LLVM's own need run-time helpers on some CPUs.
+ELEMENTS: dict[torch.dtype, Type] = {
+    torch.float64: F64,
+    torch.float32: F32,
+    torch.bfloat16: I16,
+    torch.float16: I16,
+    torch.int16: I16,
+    torch.uint8: I8,
+    torch.int8: I8,
+}
+
+
+def spread(magnitude: Value, normal: Operand) -> Value:
+    return magnitude + maximum(magnitude, normal)
+
+
+def _to_fixed(x: Value, dtype: torch.dtype) -> Value:
+    fixed = x.view(I32)
+    if dtype == torch.float16:
+        code = spread(abs(x), FP16_NORMAL).view(I32) - FP16_NORMAL_BITS
+        fixed = (fixed & SIGN) | (minimum(code, INFINITY_FIXED[dtype] >> 3) << 3)
+    return select(x.is_nan(), NAN_FIXED, fixed)
+
+
+def _from_fixed(fixed: Value, dtype: torch.dtype) -> Value:
+    if dtype == torch.bfloat16:
+        return fixed.view(F32)
+    code = fixed & MAGNITUDE
+    shifted = ((code >> 3) + FP16_NORMAL_BITS).view(F32)
+    finite = minimum(shifted - FP16_NORMAL, shifted * 0.5).view(I32)
+    magnitude = select(code >= INFINITY_FIXED[dtype], (code >> 3) | (255 << 23), finite)
+    return (magnitude | (fixed & SIGN)).view(F32)
+
+
+def widen(stored: Value, dtype: torch.dtype) -> Value:
+    """Return the float that a loaded element stands for."""
+    return _from_fixed(stored.to(I32) << 16, dtype) if dtype in HALF_DTYPES else stored
+
+
+def round_nearest(x: Value, dtype: torch.dtype) -> Value:
+    fixed = _to_fixed(x, dtype)
+    return ((fixed + 0x7FFF + ((fixed >> 16) & 1)) >> 16).to(I16)
+
+
+def round_stochastic(x: Value, dtype: torch.dtype, noise: Value) -> Value:
+    return ((_to_fixed(x, dtype) + noise) >> 16).to(I16)
+
+
+class Weights:
+    """A span's weights, with their residuals if they have any."""
+
+    def __init__(self, variant: Variant, weights: Array, residuals: Array | None) -> None:
+        self._dtype, self._stochastic = variant.weight_dtype, variant.stochastic
+        self._weights, self._residuals = weights, residuals
+
+    def load(self, index: Value) -> Value:
+        stored = self._weights.load(index)
+        if self._residuals is None:
+            return widen(stored, self._dtype)
+        fixed = stored.to(I32) << 16
+        code = fixed & MAGNITUDE
+        residual = self._residuals.load(index).to(I32, signed=True) << 8
+        code = select(code < INFINITY_FIXED[self._dtype], maximum(code + residual, 0), code)
+        return _from_fixed(code | (fixed & SIGN), self._dtype)
+
+    def store(self, index: Value, x: Value, noise: Value) -> None:
+        if self._residuals is not None:
+            fixed = _to_fixed(x, self._dtype) + (for_weight(noise) >> 8) + 0x8000
+            self._residuals[index] = (((fixed >> 8) & 0xFF) ^ 0x80).to(I8)
+            x = (fixed >> 16).to(I16)
+        elif self._stochastic:
+            x = round_stochastic(x, self._dtype, for_weight(noise))
+        elif self._dtype in HALF_DTYPES:
+            x = round_nearest(x, self._dtype)
+        self._weights[index] = x

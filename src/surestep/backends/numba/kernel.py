@@ -1,0 +1,59 @@
+"""Compile a variant for this CPU, and launch it on many tensors at once."""
+
+from functools import cache
+
+import numpy as np
+import torch
+
+from surestep.backends.contract import Addresses, Hyper, Span, UnavailableError, Variant
+from surestep.backends.numba import adam, driver, threads
+from surestep.backends.numba.compiler import Compiled
+from surestep.state.formats import AdamFormat, Format
+
+_RULES: dict[type[Format], driver.Rule] = {AdamFormat: adam.update}
+
+# Long tasks keep the prefetchers busy, and a hundred or so of them keep the threads level.
+_SHORTEST_TASK, _LONGEST_TASK, _TASKS_WANTED = 2**13, 2**17, 128
+_ELEMENTS_PER_THREAD = 2**14
+"""With less work than this, waking a thread takes longer than the work."""
+
+
+class Launch:
+    def __init__(self, compiled: Compiled, block: int, spans: list[Span]) -> None:
+        total = sum(span.length for span in spans)
+        size = min(max(total // _TASKS_WANTED, _SHORTEST_TASK), _LONGEST_TASK) // block * block
+        tasks = [
+            (index, start, min(size, span.length - start))
+            for index, span in enumerate(spans)
+            for start in range(0, max(span.length, 1), size)
+        ]
+        self._function = compiled.function
+        self._useful_threads = total // _ELEMENTS_PER_THREAD
+        self._tasks, self._spans = np.array(tasks, np.int64), np.array(spans, np.int64)
+        self._job = np.zeros(driver.JOB_FIELDS, np.int64)
+        self._job[driver.TASK_COUNT], self._job[driver.SPAN_COUNT] = len(tasks), len(spans)
+        self._job[driver.TASKS] = self._tasks.ctypes.data
+        self._job[driver.SPANS] = self._spans.ctypes.data
+
+    def __call__(self, addresses: Addresses, hyper: Hyper) -> None:
+        job = self._job.copy()
+        job[driver.ADDRESSES], job[driver.HYPER] = addresses.ctypes.data, hyper.on_host.ctypes.data
+        threads.run(
+            self._function, job.ctypes.data, min(torch.get_num_threads(), self._useful_threads)
+        )
+
+
+class Kernel:
+    def __init__(self, variant: Variant, rule: driver.Rule) -> None:
+        self._block = variant.format.block
+        self.compiled = Compiled(lambda function: driver.emit(function, variant, rule))
+
+    def bind(self, spans: list[Span]) -> Launch:
+        return Launch(self.compiled, self._block, spans)
+
+
+@cache
+def load(variant: Variant, device: torch.device) -> Kernel:
+    if device.type != "cpu":
+        raise UnavailableError(f"it runs on the CPU, and this parameter is on {device}")
+    return Kernel(variant, _RULES[type(variant.format)])

@@ -1,0 +1,68 @@
+"""The optimizers that the benchmarks compare: ours, torch's, and whichever peers are installed."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    path: str
+    """The optimizer class, as "module:name"."""
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def package(self) -> str:
+        return self.path.partition(":")[0].partition(".")[0]
+
+    @property
+    def is_installed(self) -> bool:
+        return importlib.util.find_spec(self.package) is not None
+
+    def build(self, params: Any, **options: Any) -> Optimizer:
+        module, _, name = self.path.partition(":")
+        make: Callable[..., Optimizer] = getattr(importlib.import_module(module), name)
+        return make(params, **self.options, **options)
+
+
+BASELINE = Contender("torch fused", "torch.optim:AdamW", {"fused": True})
+TORCH_DEFAULT = Contender("torch default", "torch.optim:AdamW")
+PEERS = (
+    Contender("DeepSpeed CPUAdam", "deepspeed.ops.adam:DeepSpeedCPUAdam"),
+    Contender("bitsandbytes 8-bit", "bitsandbytes.optim:AdamW8bit"),
+    Contender("torchao 8-bit", "torchao.optim:AdamW8bit"),
+    Contender("torchao 4-bit", "torchao.optim:AdamW4bit"),
+    Contender("optimi", "optimi:AdamW", {"lr": 1e-5}),
+)
+
+
+def adamw(bits: int) -> Contender:
+    return Contender(f"surestep {bits}-bit", "surestep:AdamW", {"state_bits": bits})
+
+
+OURS = {
+    torch.float32: (adamw(32), adamw(8)),
+    torch.bfloat16: (adamw(16), adamw(8), adamw(4)),
+}
+"""For each dtype of the weights. The first of each is the default format."""
+
+
+def _bytes_of(value: object) -> int:
+    if not isinstance(value, Tensor):
+        return 0
+    if hasattr(value, "__tensor_flatten__"):
+        return sum(_bytes_of(getattr(value, name)) for name in value.__tensor_flatten__()[0])
+    return value.nbytes
+
+
+def state_bytes(optimizer: Optimizer) -> int:
+    """Return the bytes of the tensors in any optimizer's state, each counted once."""
+    values = {id(value): value for entry in optimizer.state.values() for value in entry.values()}
+    return sum(map(_bytes_of, values.values()))

@@ -1,0 +1,45 @@
+"""The least time that a step could take: that of only moving its bytes."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surestep.backends.contract import HYPER_COLUMNS, Hyper, Span, Variant
+from surestep.state.formats import adam_format
+
+_TENSORS_READ_AND_WRITTEN = 7
+"""The streaming loop reads four tensors and writes three of them, as Adam does."""
+
+
+def step_bytes(params: list[Tensor], state_bytes: int) -> int:
+    """Return a step's traffic: weights and state are read and written, and gradients read."""
+    return 3 * sum(param.nbytes for param in params) + 2 * state_bytes
+
+
+def streaming_loop(params: list[Tensor]) -> tuple[Callable[[], object], int]:
+    """Return a function that moves memory as fast as it can, and the bytes that it moves.
+
+    On the CPU it walks fp32 tensors of the parameters' sizes with the kernels' own threads and
+    prefetching. Elsewhere it is one large copy.
+    """
+    device, sizes = params[0].device, [param.numel() for param in params]
+    if device.type != "cpu":
+        source = torch.zeros(sum(sizes), device=device)
+        target = torch.empty_like(source)
+        return lambda: target.copy_(source), 2 * source.nbytes
+
+    from surestep.backends.numba import kernel, stream
+
+    form = adam_format(torch.float32, 0, 32, "nearest", amsgrad=False)
+    variant = Variant(form, torch.float32, torch.float32, stochastic=False)
+    launch = kernel.Kernel(variant, stream.update).bind([Span(n, 0, 0, 0, True) for n in sizes])
+    tensors = [[torch.zeros(size) for size in (n, n, 1, n, n)] for n in sizes]
+    addresses = np.array([[tensor.data_ptr() for tensor in row] for row in tensors], np.int64)
+    hyper = Hyper(np.zeros((1, HYPER_COLUMNS)), {})
+
+    def run(keep_alive: object = tensors) -> None:
+        launch(addresses, hyper)
+
+    return run, _TENSORS_READ_AND_WRITTEN * 4 * sum(sizes)

@@ -1,0 +1,49 @@
+"""Time several functions in turn, so that a drifting machine affects all of them alike."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+_SLOW = 5
+"""A function that takes this many times as long as the first runs in only a few rounds."""
+_SLOW_ROUNDS = 3
+
+
+def _wait(device: torch.device) -> None:
+    if device.type == "mps":
+        torch.mps.synchronize()
+    elif device.type != "cpu":
+        getattr(torch, device.type).synchronize(device)
+
+
+def seconds(function: Callable[[], object], device: torch.device) -> float:
+    _wait(device)
+    start = time.perf_counter()
+    function()
+    _wait(device)
+    return time.perf_counter() - start
+
+
+def interleave(
+    functions: dict[str, Callable[[], object]],
+    rounds: int,
+    device: torch.device,
+    after_round: Callable[[], None] = lambda: None,
+) -> dict[str, list[float]]:
+    """Return each function's seconds in each round. The order changes from round to round."""
+    times: dict[str, list[float]] = {name: [] for name in functions}
+    reference, shuffler = next(iter(times.values())), random.Random(0)
+    for index in range(rounds):
+        for name in shuffler.sample(list(functions), len(functions)):
+            if index < _SLOW_ROUNDS or min(times[name]) < _SLOW * min(reference):
+                times[name].append(seconds(functions[name], device))
+        after_round()
+    return times
+
+
+def ratio(times: list[float], reference: list[float]) -> float:
+    """Return the median of the ratios within each round."""
+    return statistics.median(a / b for a, b in zip(times, reference))

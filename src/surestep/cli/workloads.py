@@ -1,0 +1,67 @@
+"""The parameter shapes that the benchmark steps over."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+def _gpt2(layers: int, width: int) -> list[Shape]:
+    norm: list[Shape] = [(width,), (width,)]
+    attention: list[Shape] = [(width, 3 * width), (3 * width,), (width, width), (width,)]
+    mlp: list[Shape] = [(width, 4 * width), (4 * width,), (4 * width, width), (width,)]
+    return [(50257, width), (1024, width), *(norm + attention + norm + mlp) * layers, *norm]
+
+
+def _resnet50() -> list[Shape]:
+    convolutions, channels = [(64, 3, 7, 7)], 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        convolutions.append((4 * width, channels, 1, 1))
+        for _ in range(blocks):
+            convolutions += [(width, channels, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1)]
+            channels = 4 * width
+    with_norms = [shape for conv in convolutions for shape in (conv, conv[:1], conv[:1])]
+    return [*with_norms, (1000, 2048), (1000,)]
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    shapes: list[Shape]
+    group_size: int | None = None
+    """If set, the tensors are in groups of this size, each with a tensor lr of its own."""
+    all_formats: bool = False
+    by_default: bool = True
+
+    def parameters(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+        generator = torch.Generator(device).manual_seed(0)
+        params: list[Tensor] = []
+        for shape in self.shapes:
+            layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+            weight = torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
+            params.append(torch.nn.Parameter(weight.normal_(0, 0.02, generator=generator)))
+            params[-1].grad = torch.empty_like(weight).normal_(0, 1e-3, generator=generator)
+        return params
+
+    def groups(self, params: list[Tensor]) -> list[dict[str, Any]]:
+        size = self.group_size
+        if size is None:
+            return [{"params": params, "lr": 1e-5}]
+        return [
+            {"params": params[i : i + size], "lr": torch.tensor(1e-5, device=params[0].device)}
+            for i in range(0, len(params), size)
+        ]
+
+
+_LORA: list[Shape] = [(8, 1024), (1024, 8)] * 224
+
+WORKLOADS = {
+    "distilgpt2": Workload("distilgpt2's shapes", _gpt2(6, 768), all_formats=True),
+    "lora": Workload("small tensors, as in LoRA", _LORA, all_formats=True),
+    "lora-groups": Workload("the same in 224 groups with tensor lrs", _LORA, group_size=2),
+    "resnet50": Workload("ResNet-50's shapes, channels_last", _resnet50()),
+    "1b": Workload("a GPT of 1B parameters", _gpt2(18, 2048), all_formats=True, by_default=False),
+}

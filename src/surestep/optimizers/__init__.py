@@ -1,0 +1,1 @@
+"""The optimizer classes, their options and their checkpoints."""

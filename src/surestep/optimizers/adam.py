@@ -1,0 +1,167 @@
+"""Adam and AdamW. The update rule itself is in `backends/portable/adam.py`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor
+
+from surestep.optimizers import hyperparameters
+from surestep.optimizers.base import FusedOptimizer, Params
+from surestep.optimizers.options import Backend, Group, Options, WeightRounding
+from surestep.state.formats import Format, adam_format
+from surestep.state.moments import AdamKeeper
+
+_FLAGS = ("amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused")
+
+
+class Adam(FusedOptimizer):
+    """A fused replacement for `torch.optim.Adam`, with optional 16, 8 or 4-bit state.
+
+    Args:
+        params: Parameters, (name, parameter) pairs, or dicts that define groups.
+        lr: The learning rate. Like `betas`, `eps` and `weight_decay`, it may be a one-element
+            tensor on any device.
+        betas: The decay rates of the first and second moment.
+        eps: Added to the denominator.
+        weight_decay: An L2 penalty that is added to the gradient.
+        amsgrad: Divide by the largest second moment so far.
+        foreach, capturable, fused: Accepted and kept in the groups. They choose among torch's
+            implementations, and change nothing here, where the step is always fused.
+        maximize: Ascend the gradient.
+        differentiable: Must be False, since autograd cannot see into the kernels.
+        decoupled_weight_decay: Decay the weights directly, as `AdamW` does.
+        state_bits: The width of each moment: 32, 16, 8, 4, or None for the weight's own.
+        weight_rounding: How bf16 and fp16 weights take updates that are too small for them.
+        seed: Seeds the rounding noise.
+        backend: "auto" picks the fastest for each tensor. A named backend raises if it cannot run.
+
+    Example:
+        >>> import torch, surestep
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = surestep.Adam([weight], lr=0.25)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.7500, 0.7500])
+    """
+
+    _keeper = AdamKeeper()
+    _columns = hyperparameters.COMMON
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float | Tensor = 1e-8,
+        weight_decay: float | Tensor = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        state_bits: int | None = None,
+        weight_rounding: WeightRounding = "stochastic",
+        seed: int = 0,
+        backend: Backend = "auto",
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": tuple(betas) if isinstance(betas, list) else betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }
+        super().__init__(params, defaults, Options(backend, state_bits, weight_rounding, seed))
+
+    def _row(self, group: Group) -> tuple[Any, ...]:
+        return (
+            *hyperparameters.common_values(group),
+            1.0 if group["maximize"] else 0.0,
+            1.0 if group["decoupled_weight_decay"] else 0.0,
+        )
+
+    def _structure(self, group: Group, own: Options) -> Hashable:
+        if group["differentiable"]:
+            raise ValueError(
+                "differentiable=True is not supported, since autograd cannot see into a fused "
+                "kernel. Use torch.optim to differentiate through a step."
+            )
+        return bool(group["amsgrad"])
+
+    def _format(self, param: Tensor, group: Group, own: Options) -> Format:
+        amsgrad = bool(group["amsgrad"])
+        return adam_format(param.dtype, param.numel(), own.state_bits, own.weight_rounding, amsgrad)
+
+    def _loaded_group(self, saved: Group, live: Group) -> Group:
+        if "k_init" in saved:
+            raise ValueError("it is MicroAdam's. Load it into surestep.MicroAdam.")
+        # Older versions of torch save fewer keys.
+        return {key: live[key] for key in (*_FLAGS, "decoupled_weight_decay")} | saved
+
+
+class AdamW(Adam):
+    """A fused replacement for `torch.optim.AdamW`: `Adam` with decoupled weight decay.
+
+    The arguments are those of `Adam`, except that `weight_decay` defaults to 0.01.
+
+    Example:
+        >>> import torch, surestep
+        >>> model = torch.nn.Linear(64, 64, bias=False, dtype=torch.bfloat16)
+        >>> optimizer = surestep.AdamW(model.parameters(), state_bits=8)
+        >>> model(torch.ones(64, dtype=torch.bfloat16)).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.state[model.weight]["exp_avg"].dtype
+        torch.uint8
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float | Tensor = 1e-8,
+        weight_decay: float | Tensor = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        state_bits: int | None = None,
+        weight_rounding: WeightRounding = "stochastic",
+        seed: int = 0,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            state_bits=state_bits,
+            weight_rounding=weight_rounding,
+            seed=seed,
+            backend=backend,
+        )
+
+    def _loaded_group(self, saved: Group, live: Group) -> Group:
+        # As in torch, AdamW stays AdamW when it loads Adam's checkpoint.
+        return super()._loaded_group(saved, live) | {"decoupled_weight_decay": True}

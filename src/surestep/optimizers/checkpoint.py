@@ -1,0 +1,102 @@
+"""Between an optimizer's live state and the "state" part of a state dict."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surestep._torch_private import is_fsdp1_shard
+from surestep.optimizers.options import Group
+from surestep.planning import shards
+from surestep.planning.slots import Request
+from surestep.state.formats import RESIDUAL, SCALES
+from surestep.state.keeper import Entry, Keeper, StateError
+
+StateDict = dict[str, Any]
+
+
+def refusal(reason: str) -> ValueError:
+    return ValueError(f"This checkpoint cannot be loaded, and nothing was changed: {reason}")
+
+
+def check_structure(state_dict: StateDict, groups: list[Group]) -> None:
+    saved = state_dict.get("param_groups")
+    if not isinstance(state_dict.get("state"), Mapping) or not isinstance(saved, list | tuple):
+        raise refusal("it needs the keys 'state' and 'param_groups'. Pass optimizer.state_dict().")
+    if not all(isinstance(g, dict) and isinstance(g.get("params"), list | tuple) for g in saved):
+        raise refusal("each of its parameter groups must be a dict with a list of 'params'.")
+    sizes, own_sizes = ([len(group["params"]) for group in each] for each in (saved, groups))
+    if sizes != own_sizes:
+        raise refusal(
+            f"its parameter groups have sizes {sizes}, which doesn't match the optimizer's "
+            f"{own_sizes}. Build the optimizer with the same groups as the one that was saved."
+        )
+    ids = list(_ids(state_dict))
+    if not all(isinstance(i, int | str) for i in ids) or len(set(ids)) != len(ids):
+        raise refusal("its groups must name each parameter once, by a number or a string.")
+
+
+def _ids(state_dict: StateDict) -> Iterator[Any]:
+    return (index for group in state_dict["param_groups"] for index in group["params"])
+
+
+def save(state_dict: StateDict, params: list[Tensor], keeper: Keeper) -> StateDict:
+    """Return `state_dict`, whose entries are the live ones, with each in the saved form."""
+    state = dict(state_dict["state"])
+    owners = {index: p for index, p in zip(_ids(state_dict), params) if state.get(index)}
+    # Decoded state is larger than live state, so it is kept off the accelerator. That goes for
+    # all tensors or none, since distributed checkpoint refuses a mix of devices.
+    to_host = any(SCALES in state[i] or RESIDUAL in state[i] for i in owners) and not any(
+        shards.is_dtensor(param) or is_fsdp1_shard(param) for param in params
+    )
+    for index, param in owners.items():
+        weight = shards.local(param)
+        entry = {key: shards.local(value) for key, value in state[index].items()}
+        saved = keeper.save(entry, tuple(weight.shape), torch.device("cpu") if to_host else None)
+        for key in keeper.shaped_keys & saved.keys():
+            # FSDP1 needs one dtype for all the state of a flat parameter.
+            value = saved[key].float() if is_fsdp1_shard(param) else saved[key]
+            saved[key] = shards.distributed_like(param, value)
+        state[index] = saved
+    return {**state_dict, "state": state}
+
+
+def checked_entries(
+    state_dict: StateDict, requests: list[Request], keeper: Keeper
+) -> tuple[list[tuple[Request, Entry]], dict[Any, Any]]:
+    """Return this rank's part of each saved entry, and the state that is no parameter's."""
+    others, entries = dict(state_dict["state"]), []
+    for index, request in zip(_ids(state_dict), requests):
+        entry = others.pop(index, {})
+        try:
+            if not isinstance(entry, Mapping):
+                raise StateError(f"it is a {type(entry).__name__}, not a dict")
+            if entry:
+                entries.append((request, _checked_entry(dict(entry), request, keeper)))
+        except StateError as error:
+            raise refusal(
+                f"in the state of {request.label}, {error}. Check that it was saved whole, "
+                "from the same model and the same kind of optimizer."
+            ) from None
+    strays = [key for key, value in others.items() if isinstance(value, Mapping) and "step" in value]
+    if strays:
+        raise refusal(f"it has state for {strays[0]!r}, which is in none of its parameter groups.")
+    return entries, others
+
+
+def _checked_entry(entry: Entry, request: Request, keeper: Keeper) -> Entry:
+    if unknown := entry.keys() - keeper.keys:
+        raise StateError(f"the keys {sorted(map(str, unknown))} are unknown")
+    if missing := [key for key in keeper.required_keys(request.format) if key not in entry]:
+        raise StateError(f"the keys {missing} are missing")
+    for key in keeper.shaped_keys & entry.keys():
+        entry[key] = shards.own_part(request.param, key, entry[key])
+    entry["step"] = shards.local(entry["step"])
+    keeper.check(entry, request.format, tuple(shards.local(request.param).shape))
+    return entry
+
+
+def adopt(request: Request, entry: Entry, keeper: Keeper) -> Entry:
+    weight = shards.local(request.param)
+    return keeper.adopt(entry, request.format, keeper.layout(entry, weight), weight.device)

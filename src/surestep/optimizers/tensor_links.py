@@ -1,0 +1,154 @@
+"""Keep the caller's hyperparameter tensors connected to the groups that were given them.
+
+A tensor that one group uses stays that group's value. Where several groups use one tensor, each
+gets a copy, so that a scheduler can give them different values, and a write to the caller's
+tensor is passed on to the copies.
+"""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surestep._torch_private import version
+from surestep.optimizers.options import Group
+
+Field = tuple[str, int | None]
+_FIELDS: tuple[Field, ...] = (
+    ("lr", None),
+    ("betas", 0),
+    ("betas", 1),
+    ("eps", None),
+    ("weight_decay", None),
+)
+
+
+def _get(group: Group, where: Field) -> Any:
+    key, index = where
+    return group[key] if index is None else group[key][index]
+
+
+def _set(group: Group, where: Field, value: Any) -> None:
+    key, index = where
+    if index is not None:
+        value = tuple(value if i == index else old for i, old in enumerate(group[key]))
+    group[key] = value
+
+
+def detach_values(group: Group) -> None:
+    """Let schedulers write to tensors that require grad. The memory stays the caller's."""
+    for where in _FIELDS:
+        value = _get(group, where)
+        if isinstance(value, Tensor) and value.requires_grad:
+            _set(group, where, value.detach())
+
+
+def _stamp(tensor: Tensor) -> tuple[int, float | None]:
+    """Return something that changes when the tensor is written, even through `.data`."""
+    return version(tensor), tensor.item() if tensor.is_cpu else None
+
+
+@dataclass
+class _User:
+    group: Group
+    where: Field
+    tensor: Tensor
+    version: int = 0
+
+    @property
+    def is_current(self) -> bool:
+        return _get(self.group, self.where) is self.tensor
+
+
+@dataclass
+class _Link:
+    source: Tensor
+    users: list[_User] = field(default_factory=list)
+    stamp: object = None
+
+    def settle(self) -> None:
+        self.stamp = _stamp(self.source)
+        for user in self.users:
+            user.version = version(user.tensor)
+
+
+class TensorLinks:
+    def __init__(self) -> None:
+        self._links: dict[tuple[torch.device, int], _Link] = {}
+        self._shared: list[_Link] = []
+        self._has_warned = False
+
+    def add(self, group: Group) -> None:
+        """Take note of a new group's tensors."""
+        self.propagate()
+        detach_values(group)
+        for where in _FIELDS:
+            value = _get(group, where)
+            if isinstance(value, Tensor) and value.is_floating_point():
+                link = self._links.setdefault((value.device, value.data_ptr()), _Link(value))
+                link.users.append(_User(group, where, value))
+                if len(link.users) == 2:
+                    self._shared.append(link)
+                    self._give_copy(link.users[0])
+                if len(link.users) >= 2:
+                    self._give_copy(link.users[-1])
+                    link.settle()
+
+    @staticmethod
+    def _give_copy(user: _User) -> None:
+        if user.is_current:
+            user.tensor = user.tensor.clone()
+            _set(user.group, user.where, user.tensor)
+
+    def propagate(self) -> None:
+        """Pass on what the caller has written to shared tensors since the last call."""
+        for link in self._shared:
+            if _stamp(link.source) != link.stamp:
+                users = [user for user in link.users if user.is_current]
+                if not self._has_warned and any(version(u.tensor) != u.version for u in users):
+                    warnings.warn(
+                        f"Since the last step, both the {users[0].where[0]} tensor that several "
+                        "groups were given and a group's own copy of it have been written, the "
+                        "copy perhaps by a scheduler. The shared tensor's value now applies to "
+                        "all those groups. To set one group, write to its entry in param_groups.",
+                        stacklevel=2,
+                    )
+                    self._has_warned = True
+                for user in users:
+                    user.tensor.copy_(link.source)
+            link.settle()
+
+    def follow_load(self, old: list[Group], new: list[Group]) -> None:
+        """Move loaded values into the tensors that the old groups used, and use those again."""
+        for group in new:
+            for where in _FIELDS:
+                if isinstance(value := _get(group, where), Tensor):
+                    # In torch's checkpoints, groups may share one tensor.
+                    _set(group, where, value.detach().clone())
+        successors = {id(before): after for before, after in zip(old, new)}
+        for link in self._links.values():
+            for user in link.users:
+                if user.is_current and id(user.group) in successors:
+                    user.group = successors[id(user.group)]
+                    user.tensor.fill_(float(_get(user.group, user.where)))
+                    _set(user.group, user.where, user.tensor)
+        for link in self._shared:
+            link.settle()
+
+    def export(self) -> list[tuple[Tensor, list[tuple[Group, Field, Tensor]]]]:
+        """Return the links as plain data, for copying and pickling."""
+        self.propagate()
+        return [
+            (link.source, [(user.group, user.where, user.tensor) for user in link.users])
+            for link in self._links.values()
+        ]
+
+    def restore(self, exported: list[tuple[Tensor, list[tuple[Group, Field, Tensor]]]]) -> None:
+        for source, users in exported:
+            link = _Link(source, [_User(*user) for user in users])
+            self._links[source.device, source.data_ptr()] = link
+            if len(users) > 1:
+                self._shared.append(link)
+                link.settle()

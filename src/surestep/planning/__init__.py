@@ -1,0 +1,1 @@
+"""From parameters to kernel launches: local shards, checks, batches and staging."""

@@ -1,0 +1,104 @@
+"""Between a DTensor and the part of it that this rank holds. Plain tensors pass through."""
+
+import sys
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from surestep.state.keeper import StateError
+
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+
+
+def is_dtensor(value: object) -> bool:
+    # Importing DTensor is slow, and whoever has made one has imported it.
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and isinstance(value, kind)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Return this rank's part. Call it with gradients off, so that it is no new autograd node."""
+    if not is_dtensor(tensor):
+        return tensor
+    part: Any = cast(Any, tensor).to_local()
+    # The result of a collective may still be on its way.
+    return cast(Tensor, part.wait() if hasattr(part, "wait") else part)
+
+
+def _placed_like(param: Any, value: Any) -> Tensor:
+    if value.placements != param.placements:
+        value = value.redistribute(placements=param.placements)
+    return local(value)
+
+
+def local_pairs(params: list[Tensor], grads: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Return local weights, and local gradients that have been brought to their placements."""
+    if _PLAIN_TYPES.issuperset(map(type, params)) and _PLAIN_TYPES.issuperset(map(type, grads)):
+        return params, grads
+    return list(map(local, params)), list(map(_local_grad, params, grads))
+
+
+def _local_grad(param: Any, grad: Any) -> Tensor:
+    sharded = is_dtensor(param)
+    if sharded != is_dtensor(grad) or (sharded and grad.device_mesh != param.device_mesh):
+        raise RuntimeError(
+            f"A parameter of shape {tuple(param.shape)} and its gradient are not on the same "
+            "device mesh. Make both DTensors on one mesh, or both plain tensors."
+        )
+    return _placed_like(param, grad) if sharded else cast(Tensor, grad)
+
+
+def offsets(param: Tensor) -> tuple[int, ...]:
+    """Return the index in the whole parameter of the first local element."""
+    if not is_dtensor(param):
+        return (0,) * param.dim()
+    return tuple(cast(Any, param).__create_chunk_list__()[0].offsets)
+
+
+def flat_offset(param: Tensor, order: tuple[int, ...]) -> int:
+    """Return how many elements of the whole parameter, walked in `order`, precede the shard."""
+    if not is_dtensor(param):
+        return 0
+    offset, start = 0, offsets(param)
+    for dim in order:
+        offset = offset * param.shape[dim] + start[dim]
+    return offset
+
+
+def distributed_like(param: Tensor, part: Tensor) -> Tensor:
+    """Return the tensor that is sharded as `param` is, with `part` on this rank."""
+    if not is_dtensor(param):
+        return part
+    sharded: Any = param
+    if part.device.type == sharded.device_mesh.device_type:
+        whole = sys.modules["torch.distributed.tensor"].DTensor.from_local(
+            part, sharded.device_mesh, sharded.placements, shape=param.shape, stride=param.stride()
+        )
+        return cast(Tensor, whole)
+    # from_local would move an offloaded shard to the mesh's device.
+    whole = torch.empty_like(param, dtype=part.dtype)
+    local(whole).copy_(part)
+    return cast(Tensor, whole)
+
+
+def own_part(param: Tensor, key: str, value: Any) -> Any:
+    """Return this rank's part of a saved tensor that has the whole parameter's shape."""
+    if not isinstance(value, Tensor) or not (is_dtensor(param) or is_dtensor(value)):
+        return value
+    if value.shape != param.shape:
+        raise StateError(
+            f"'{key}' has shape {tuple(value.shape)}, where the whole parameter's "
+            f"{tuple(param.shape)} is needed"
+        )
+    if not is_dtensor(value):
+        from torch.distributed.tensor import DTensor, Replicate
+
+        mesh = cast(Any, param).device_mesh
+        value = DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim)
+    if not is_dtensor(param) or value.device_mesh != cast(Any, param).device_mesh:
+        raise StateError(
+            f"'{key}' is sharded over a device mesh that the parameter is not on; "
+            "torch.distributed.checkpoint can reshard it"
+        )
+    return _placed_like(param, value)

@@ -1,0 +1,164 @@
+"""State formats: which tensors hold a parameter's state, and how many bytes each takes."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from surestep.state.layout import Dims, Layout
+
+BLOCK = 64
+"""Elements that share one scale, and one hash of the rounding noise."""
+
+MIN_QUANTISED = 4096
+"""Smaller tensors, mostly biases and norms, keep fp32 state at 8 and 4 bits."""
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+REAL_DTYPES = {
+    **{dtype: dtype for dtype in (*HALF_DTYPES, torch.float32, torch.float64)},
+    torch.complex32: torch.float16,
+    torch.complex64: torch.float32,
+    torch.complex128: torch.float64,
+}
+"""Each supported dtype of a weight or gradient, and the dtype of its real components."""
+
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+SCALES = "scales"
+RESIDUAL = "weight_residual"
+ORDER = "memory_order"
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One state tensor, as a kernel sees it: `per_block` entries for each block of weights."""
+
+    key: str
+    dtype: torch.dtype
+    per_block: int
+    padded: bool = False
+    """Whether a last, partial block has all its entries. If not, there is one per element."""
+    shaped: bool = False
+    """Whether the tensor has the parameter's shape, as in torch, and not one dimension."""
+
+    @cached_property
+    def real_dtype(self) -> torch.dtype:
+        return REAL_DTYPES.get(self.dtype, self.dtype)
+
+    def length(self, count: int, block: int) -> int:
+        """Return the entries that serve the first `count` real numbers of a weight."""
+        return -(-count // block) * self.per_block if self.padded else count
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    """The state of one parameter, apart from its step counter."""
+
+    compensated: bool
+    is_complex: bool
+
+    block: ClassVar[int]
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """A short label for reports."""
+
+    @abstractmethod
+    def _own_buffers(self) -> list[Buffer]: ...
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        residual = [Buffer(RESIDUAL, torch.int8, self.block)] if self.compensated else []
+        return (*self._own_buffers(), *residual)
+
+    @cached_property
+    def keys(self) -> tuple[str, ...]:
+        """The state's keys, in the order in which kernels take their addresses."""
+        return ("step", *(buffer.key for buffer in self.buffers))
+
+    @cached_property
+    def records_order(self) -> bool:
+        """Whether some tensor is flat, so that its strides do not tell the order of elements."""
+        return not all(buffer.shaped for buffer in self.buffers)
+
+    def count(self, layout: Layout) -> int:
+        """Return how many real numbers a weight of this layout holds."""
+        return layout.numel * (2 if self.is_complex else 1)
+
+    def shape(self, buffer: Buffer, layout: Layout) -> Dims:
+        return layout.shape if buffer.shaped else (buffer.length(self.count(layout), self.block),)
+
+    def zeros(self, buffer: Buffer, layout: Layout, device: torch.device) -> Tensor:
+        """Allocate a buffer. In every format, zero bytes stand for a fresh state."""
+        if buffer.shaped:
+            return layout.empty(buffer.dtype, device).zero_()
+        return torch.zeros(self.shape(buffer, layout), dtype=buffer.dtype, device=device)
+
+    def nbytes(self, layout: Layout) -> int:
+        count = self.count(layout)
+        return 4 + sum(b.length(count, self.block) * b.real_dtype.itemsize for b in self.buffers)
+
+
+@dataclass(frozen=True)
+class AdamFormat(Format):
+    """Adam's moments at 64, 32, 16, 8 or 4 bits each."""
+
+    bits: int
+    amsgrad: bool
+
+    block: ClassVar[int] = BLOCK
+
+    @property
+    def name(self) -> str:
+        name = {64: "fp64", 32: "fp32", 16: "bf16", 8: "8-bit", 4: "4-bit"}[self.bits]
+        return name + " + residual" * self.compensated
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return MOMENTS if self.amsgrad else MOMENTS[:2]
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.bits <= 8
+
+    def _own_buffers(self) -> list[Buffer]:
+        if not self.is_quantised:
+            dtype = {64: torch.float64, 32: torch.float32, 16: torch.bfloat16}[self.bits]
+            dtype = dtype.to_complex() if self.is_complex else dtype
+            return [Buffer(key, dtype, BLOCK, shaped=True) for key in self.moments]
+        codes = [
+            Buffer(key, torch.uint8, BLOCK * self.bits // 8, padded=self.bits == 4)
+            for key in self.moments
+        ]
+        # All moments' scales share one tensor: each tensor costs a check at every step.
+        return [*codes, Buffer(SCALES, SCALE_DTYPES[self.bits], len(codes), padded=True)]
+
+
+SCALE_DTYPES = {8: torch.uint8, 4: torch.bfloat16}
+
+
+def is_compensated(dtype: torch.dtype, weight_rounding: str) -> bool:
+    return weight_rounding == "compensated" and dtype in HALF_DTYPES
+
+
+def adam_format(
+    dtype: torch.dtype, numel: int, state_bits: int | None, weight_rounding: str, amsgrad: bool
+) -> AdamFormat:
+    """Choose the format for a weight of `numel` elements, counted over all its shards."""
+    if dtype in (torch.float64, torch.complex128):
+        bits = 64
+    elif dtype.is_complex:
+        bits = 32
+    elif state_bits is None:
+        bits = dtype.itemsize * 8
+    elif state_bits <= 8 and numel < MIN_QUANTISED:
+        bits = 32
+    else:
+        bits = state_bits
+    return _adam_format(is_compensated(dtype, weight_rounding), dtype.is_complex, bits, amsgrad)
+
+
+_adam_format = cache(AdamFormat)

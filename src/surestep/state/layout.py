@@ -1,0 +1,135 @@
+"""How a tensor's elements lie in memory, and how to reach a run of them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import torch
+from torch import Tensor
+
+Dims = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A shape and the order in which its dimensions are walked, outermost first.
+
+    State is dense in this order. Blocks and rounding noise follow it too.
+    """
+
+    shape: Dims
+    order: Dims
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Layout":
+        """Return the layout that walks `tensor` in memory order."""
+        return _memory_layout(tuple(tensor.shape), tensor.stride())
+
+    @cached_property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def strides(self) -> Dims:
+        strides, stride = [0] * len(self.shape), 1
+        for dim in reversed(self.order):
+            strides[dim] = stride
+            stride *= max(self.shape[dim], 1)
+        return tuple(strides)
+
+    @cached_property
+    def is_row_major(self) -> bool:
+        return self.order == tuple(range(len(self.shape)))
+
+    def is_dense(self, tensor: Tensor) -> bool:
+        """Say whether a kernel may walk `tensor`, of this shape, as one run of memory."""
+        if tensor.is_conj() or tensor.is_neg():
+            return False
+        strides = tensor.stride()
+        return (
+            strides == self.strides
+            or self.numel == 0
+            or all(n == 1 or a == b for n, a, b in zip(self.shape, strides, self.strides))
+        )
+
+    def empty(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=dtype, device=device)
+
+    def flat(self, dense: Tensor) -> Tensor:
+        """View a dense tensor of this layout as one dimension of real numbers."""
+        flat = dense.as_strided((self.numel,), (1,))
+        return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+
+    def boxes(self, tensor: Tensor, start: int, stop: int) -> list[Tensor]:
+        """Return views of `tensor`, of any strides, that hold elements `start` to `stop`."""
+        walked = tensor if self.is_row_major else tensor.permute(self.order)
+        if walked.is_contiguous():
+            return [walked.view(-1)[start:stop]]
+        return list(_boxes(walked, start, stop))
+
+
+@lru_cache(maxsize=4096)
+def _memory_layout(shape: Dims, strides: Dims) -> Layout:
+    # Strides of size-1 dimensions mean nothing, so those dimensions stay where they are.
+    real = [dim for dim, size in enumerate(shape) if size > 1 and 0 not in shape]
+    by_stride = dict(zip(real, sorted(real, key=lambda dim: -strides[dim])))
+    return Layout(shape, tuple(by_stride.get(dim, dim) for dim in range(len(shape))))
+
+
+def _boxes(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
+    if start == stop:
+        return
+    row = tensor.numel() // tensor.shape[0]
+    first, last = -(-start // row), stop // row
+    if first > last:
+        yield from _boxes(tensor[last], start % row, stop % row)
+        return
+    if start % row:
+        yield from _boxes(tensor[first - 1], start % row, row)
+    if first < last:
+        yield tensor[first:last]
+    if stop % row:
+        yield from _boxes(tensor[last], 0, stop % row)
+
+
+def extent(tensor: Tensor) -> int:
+    """Return the bytes from the first element of `tensor` to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return (last + 1) * tensor.element_size()
+
+
+def has_address(tensor: Tensor) -> bool:
+    """Say whether `data_ptr` leads to the values. A subclass may hold them somewhere else."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def fits_storage(tensor: Tensor) -> bool:
+    """Say whether the storage still holds all of `tensor`; it may have been resized under it."""
+    if tensor.numel() == 0 or not has_address(tensor):
+        return True
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return start + extent(tensor) <= tensor.untyped_storage().nbytes()
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Say whether two elements of `tensor` share one memory location."""
+    if tensor.is_contiguous():
+        return False
+    dims = sorted((stride, size) for size, stride in zip(tensor.shape, tensor.stride()) if size > 1)
+    reach = 0
+    for stride, size in dims:
+        if stride <= reach:
+            break
+        reach += stride * (size - 1)
+    else:
+        return False
+    if dims[0][0] == 0 or tensor.nbytes > extent(tensor):
+        return True
+    # Only as_strided interleaves dimensions like this, so counting the offsets is rare.
+    offsets = torch.zeros((), dtype=torch.int64, device="cpu")
+    for stride, size in dims:
+        offsets = offsets.unsqueeze(-1) + stride * torch.arange(size, device="cpu")
+    return bool(offsets.unique().numel() < tensor.numel())

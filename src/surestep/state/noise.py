@@ -1,0 +1,53 @@
+"""Rounding noise: a pure function of seed, parameter position, step and element index.
+
+Each block of 64 elements gets one 32-bit hash, and element i of the block adds i * LANE_STRIDE
+to it. So every element's noise is uniform and independent from step to step, which is all that
+unbiased rounding needs, and it costs one addition. The upper 16 bits round the weight, and the
+lower 16 the state. The mixer is the finaliser of Austin Appleby's MurmurHash3.
+"""
+
+import hashlib
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from surestep.state.formats import BLOCK
+
+# As signed 32-bit integers, which every backend multiplies with wrap-around.
+MIX_1 = 0x85EBCA6B - 2**32
+MIX_2 = 0xC2B2AE35 - 2**32
+GOLDEN = 0x9E3779B9 - 2**32
+# The halves are the fractions of the golden ratio and of sqrt(2), so both spread out evenly.
+LANE_STRIDE = 0x9E376A09 - 2**32
+
+HALF = 0x8000
+"""The noise that rounds to nearest."""
+
+
+@lru_cache(maxsize=65536)
+def parameter_key(seed: int, position: int) -> int:
+    """Return the signed 32-bit key of the parameter at `position` in the optimizer."""
+    digest = hashlib.blake2s(f"{seed} {position}".encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = (x ^ ((x >> 16) & 0xFFFF)) * MIX_1
+    x = (x ^ ((x >> 13) & 0x7FFFF)) * MIX_2
+    return x ^ ((x >> 16) & 0xFFFF)
+
+
+def block_noise(key: Tensor, step: Tensor, block: Tensor) -> Tensor:
+    """Return int32 noise for the 64 elements of each block, along a new last dimension."""
+    hashed = _mix(_mix(key + step * GOLDEN) + block * GOLDEN)
+    lanes = torch.arange(BLOCK, dtype=torch.int32, device=block.device)
+    return hashed.unsqueeze(-1) + lanes * LANE_STRIDE
+
+
+def for_weight(noise: Tensor) -> Tensor:
+    return (noise >> 16) & 0xFFFF
+
+
+def for_state(noise: Tensor) -> Tensor:
+    return noise & 0xFFFF
