@@ -21,8 +21,8 @@ def step_bytes(params: list[Tensor], state_bytes: int) -> int:
 def streaming_loop(params: list[Tensor]) -> tuple[Callable[[], object], int]:
     """Return a function that moves memory as fast as it can, and the bytes that it moves.
 
-    On the CPU it walks fp32 tensors of the parameters' sizes with the kernels' own threads and
-    prefetching. Elsewhere it is one large copy.
+    On the CPU it walks fp32 tensors of the parameters' sizes with the kernels' own threads.
+    Elsewhere it is one large copy.
     """
     device, sizes = params[0].device, [param.numel() for param in params]
     if device.type != "cpu":

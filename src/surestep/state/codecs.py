@@ -1,8 +1,8 @@
 """The 8-bit and 4-bit codes for Adam's moments, in torch ops. Kernels must match these.
 
 Values come as fp32 matrices with one block a row, and each row has one scale. `noise` is the
-int32 output of `noise.block_noise`. Decoded values survive bf16: encoding them again with NEAREST
-gives back the same codes and scale. A block with a non-finite value decodes to NaN throughout.
+output of `noise.block_noise`, or None to round to nearest. Decoded values survive bf16: encoding
+them again gives back the same codes and scale. A block with a non-finite value decodes to NaN.
 """
 
 import math
@@ -12,16 +12,11 @@ import torch
 from torch import Tensor
 
 from surestep.state import halves
-from surestep.state.formats import BLOCK
 from surestep.state.halves import MAGNITUDE, SIGN, bits, floats
-from surestep.state.noise import HALF, for_state, for_weight
-
-NEAREST = (HALF << 16 | HALF) - 2**32
+from surestep.state.noise import for_state, for_weight
 
 POISONED = 255
 """The 8-bit scale of a block that held a non-finite value."""
-LOWEST_EXPONENT = 10
-"""Keeps the first moment's smallest 8-bit level, and its decay, out of the slow subnormals."""
 SMALLEST_SCALE = 2.0**-108
 """4-bit blocks below this are zero, as their lowest level would be subnormal."""
 RATIO_LIMIT = 3.0
@@ -32,33 +27,39 @@ Beside an outlier, m can round up and v down so far that a step would be 10 time
 
 
 class Codec(Protocol):
-    def encode(self, values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(self, values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return uint8 codes, and a column of scales."""
 
     def decode(self, codes: Tensor, scale: Tensor) -> Tensor: ...
 
 
-def _exponent(magnitude: Tensor, noise: Tensor) -> Tensor:
-    """Return each row's largest biased exponent after rounding; 255 if any is not finite."""
-    rounded = bits(magnitude).clamp(max=255 << 23) + noise
-    return rounded.amax(-1, keepdim=True) >> 23
+def _float_grid(values: Tensor, mantissa: int, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Round magnitudes to `mantissa` bits, and count from 15 octaves below each row's top one.
+
+    The scale is the biased exponent at which the count starts.
+    """
+    magnitude = (bits(values) & MAGNITUDE).clamp(max=255 << 23)
+    rounded = (magnitude + for_state(noise, 23 - mantissa)) >> (23 - mantissa)
+    top = rounded.amax(-1, keepdim=True) >> mantissa
+    scale = (top - 15).clamp(min=0)
+    return rounded - (scale << mantissa), scale.masked_fill(top == 255, POISONED).to(torch.uint8)
+
+
+def _from_float_grid(codes: Tensor, mantissa: int, scale: Tensor) -> Tensor:
+    return floats((codes << (23 - mantissa)) + (scale.to(torch.int32) << 23))
 
 
 class Signed8:
-    """A sign, 3 exponent and 4 mantissa bits, with subnormals. The scale is the lowest exponent."""
+    """A sign, 4 exponent and 3 mantissa bits. Values in or under the lowest octave become zero."""
 
-    def encode(self, values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        magnitude, noise = values.abs(), for_state(noise) << 3
-        top = _exponent(magnitude, noise)
-        scale = (top - 6).clamp(min=LOWEST_EXPONENT)
-        normal = scale << 23
-        codes = (bits(halves.spread(magnitude, floats(normal))) - normal + noise) >> 19
-        codes = (codes & 0x7F) | ((bits(values) >> 24) & 0x80)
-        return codes.to(torch.uint8), scale.masked_fill(top >= 254, POISONED).to(torch.uint8)
+    def encode(self, values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        codes, scale = _float_grid(values, 3, noise)
+        codes = codes.masked_fill(codes < 8, 0) | ((bits(values) >> 24) & 0x80)
+        return codes.to(torch.uint8), scale
 
     def decode(self, codes: Tensor, scale: Tensor) -> Tensor:
-        codes, normal = codes.to(torch.int32), scale.to(torch.int32) << 23
-        magnitude = halves.unspread(floats(((codes & 0x7F) << 19) + normal), floats(normal))
+        codes = codes.to(torch.int32)
+        magnitude = _from_float_grid(codes & 0x7F, 3, scale).masked_fill((codes & 0x7F) < 8, 0.0)
         values = floats(bits(magnitude) | ((codes << 24) & SIGN))
         return values.masked_fill(scale == POISONED, math.nan)
 
@@ -66,37 +67,35 @@ class Signed8:
 class Unsigned8:
     """4 exponent and 4 mantissa bits. Values under the lowest level rise to it, never to zero."""
 
-    def encode(self, values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        magnitude, noise = values.abs(), for_state(noise) << 3
-        top = _exponent(magnitude, noise)
-        scale = (top - 15).clamp(min=0)
-        codes = (((bits(magnitude) + noise) >> 19) - (scale << 4)).clamp(min=0)
-        return codes.to(torch.uint8), scale.masked_fill(top >= 255, POISONED).to(torch.uint8)
+    def encode(self, values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        codes, scale = _float_grid(values, 4, noise)
+        return codes.clamp(min=0).to(torch.uint8), scale
 
     def decode(self, codes: Tensor, scale: Tensor) -> Tensor:
-        values = floats((codes.to(torch.int32) << 19) + (scale.to(torch.int32) << 23))
+        values = _from_float_grid(codes.to(torch.int32), 4, scale)
         return values.masked_fill(scale == POISONED, math.nan)
 
 
-def _normalise(magnitude: Tensor, top: float, noise: Tensor) -> tuple[Tensor, Tensor]:
+def _normalise(values: Tensor, top: float, noise: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return magnitudes stretched so that each row's largest is `top`, and the bf16 scale."""
-    largest = floats((bits(magnitude) & MAGNITUDE).amax(-1, keepdim=True))
+    largest = floats((bits(values) & MAGNITUDE).amax(-1, keepdim=True))
     largest = largest.masked_fill(largest < SMALLEST_SCALE, 0.0)
     largest = largest.masked_fill(largest.isinf(), math.nan)
     # The codes use the true maximum and only the scale is rounded. Were the codes to use the
     # rounded scale, the top code might go unused and a saved block would not encode the same.
     stretch = torch.where(largest > 0, torch.full_like(largest, top) / largest, 0.0)
-    scale = halves.round_stochastic(largest, torch.bfloat16, for_weight(noise[..., :1]))
-    return (magnitude * stretch).nan_to_num(0.0), scale
+    first = None if noise is None else noise[..., :1]
+    scale = halves.round_stochastic(largest, torch.bfloat16, for_weight(first))
+    return (values.abs() * stretch).nan_to_num(0.0), scale
 
 
-def _rounds_up(excess: Tensor, gap: Tensor, noise: Tensor) -> Tensor:
-    return excess > gap * ((for_state(noise).float() + 0.5) * 2.0**-16)
+def _round(level: Tensor, noise: Tensor | None) -> Tensor:
+    return (level + (for_state(noise, 16) + 0.5) * 2.0**-16).floor().to(torch.int32)
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
     """Put element i of each row in the low half of byte i, and the row's second half above."""
-    low, high = codes.to(torch.uint8).chunk(2, dim=-1)
+    low, high = (codes & 15).to(torch.uint8).chunk(2, dim=-1)
     return low | (high << 4)
 
 
@@ -105,29 +104,24 @@ def unpack_nibbles(packed: Tensor) -> Tensor:
 
 
 class Signed4:
-    """A sign and the levels scale * (code / 7)^2 for codes 0 to 7."""
+    """The levels scale * code * |code| / 49, for codes -7 to 7 in two's complement."""
 
-    def encode(self, values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        x, scale = _normalise(values.abs(), 49.0, noise)
-        low = x.sqrt().floor()
-        level = low + _rounds_up(x - low * low, 2 * low + 1, noise)
-        return pack_nibbles(level.to(torch.int32) | ((bits(values) >> 28) & 8)), scale
+    def encode(self, values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        x, scale = _normalise(values, 49.0, noise)
+        # Under the first level the root would round up far too often, so there x itself counts.
+        return pack_nibbles(_round(torch.minimum(x.sqrt(), x).copysign(values), noise)), scale
 
     def decode(self, codes: Tensor, scale: Tensor) -> Tensor:
-        codes = unpack_nibbles(codes)
-        magnitude = (codes & 7).float().square() * (scale.float() * (1 / 49))
-        return floats(bits(magnitude) | ((codes << 28) & SIGN))
+        level = ((unpack_nibbles(codes) ^ 8) - 8).float()
+        return level * level.abs() * (scale.float() * (1 / 49))
 
 
 class Unsigned4:
-    """The levels scale * ((code + 1) / 16)^4 for codes 0 to 15, so never zero."""
+    """The levels scale * ((code + 1) / 16)^4, for codes 0 to 15, so never zero."""
 
-    def encode(self, values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        x, scale = _normalise(values.abs(), 65536.0, noise)
-        low = x.sqrt().sqrt().floor()
-        below, above = low.square().square(), (low + 1).square().square()
-        level = low + _rounds_up(x - below, above - below, noise)
-        return pack_nibbles(level.clamp(min=1) - 1), scale
+    def encode(self, values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        x, scale = _normalise(values, 65536.0, noise)
+        return pack_nibbles(_round(x.sqrt().sqrt(), noise).clamp(min=1) - 1), scale
 
     def decode(self, codes: Tensor, scale: Tensor) -> Tensor:
         level = (unpack_nibbles(codes) + 1).float()
@@ -139,7 +133,3 @@ CODECS: dict[int, tuple[Codec, Codec, Codec]] = {
     4: (Signed4(), Unsigned4(), Unsigned4()),
 }
 """For each width, the codec of each of `formats.MOMENTS`."""
-
-
-def nearest_noise(device: torch.device) -> Tensor:
-    return torch.full((1, BLOCK), NEAREST, dtype=torch.int32, device=device)

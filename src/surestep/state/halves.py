@@ -24,23 +24,12 @@ def floats(x: Tensor) -> Tensor:
     return x.view(torch.float32)
 
 
-def spread(magnitude: Tensor, normal: Tensor) -> Tensor:
-    """Move a magnitude up one octave, and lay the values below `normal` evenly in the gap.
-
-    The result's bits, less those of `normal`, count in a narrow float with subnormals whose
-    smallest normal number is `normal`. No fp32 subnormal is involved.
-    """
-    return magnitude + torch.maximum(magnitude, normal)
-
-
-def unspread(shifted: Tensor, normal: Tensor) -> Tensor:
-    return torch.minimum(shifted - normal, shifted * 0.5)
-
-
 def _to_fixed(x: Tensor, dtype: torch.dtype) -> Tensor:
     fixed = bits(x)
     if dtype == torch.float16:
-        code = bits(spread(x.abs(), x.new_full((), FP16_NORMAL))) - FP16_NORMAL_BITS
+        # Normal values move up an octave, and subnormal ones spread evenly over the gap. So the
+        # bits count as fp16's do, and no fp32 subnormal is involved.
+        code = bits(x.abs() + x.abs().clamp(min=FP16_NORMAL)) - FP16_NORMAL_BITS
         fixed = (fixed & SIGN) | (code.clamp(max=INFINITY_FIXED[dtype] >> 3) << 3)
     return fixed.masked_fill(x.isnan(), NAN_FIXED)
 
@@ -54,12 +43,12 @@ def round_nearest(x: Tensor, dtype: torch.dtype) -> Tensor:
     return _upper_half(fixed + (0x7FFF + ((fixed >> 16) & 1)), dtype)
 
 
-def round_stochastic(x: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
+def round_stochastic(x: Tensor, dtype: torch.dtype, noise: Tensor | int) -> Tensor:
     """Round so that the mean over uniform 16-bit `noise` is `x`."""
     return _upper_half(_to_fixed(x, dtype) + noise, dtype)
 
 
-def split(x: Tensor, dtype: torch.dtype, noise: Tensor) -> tuple[Tensor, Tensor]:
+def split(x: Tensor, dtype: torch.dtype, noise: Tensor | int) -> tuple[Tensor, Tensor]:
     """Return the nearest 16-bit value, and the rest in 256ths of its last place, as int8."""
     fixed = _to_fixed(x, dtype) + (noise >> 8) + 0x8000
     return _upper_half(fixed, dtype), (((fixed >> 8) & 0xFF) - 128).to(torch.int8)
@@ -71,5 +60,5 @@ def join(weight: Tensor, residual: Tensor) -> Tensor:
     code = ((fixed & MAGNITUDE) + (residual.to(torch.int32) << 8)).clamp(min=0)
     if weight.dtype == torch.float16:
         shifted = floats((code >> 3) + FP16_NORMAL_BITS)
-        code = bits(unspread(shifted, shifted.new_full((), FP16_NORMAL)))
+        code = bits(torch.minimum(shifted - FP16_NORMAL, shifted * 0.5))
     return torch.where(weight.isfinite(), floats(code | (fixed & SIGN)), weight.float())

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from surestep.state import halves
-from surestep.state.codecs import CODECS, nearest_noise
+from surestep.state.codecs import CODECS
 from surestep.state.formats import BLOCK, MOMENTS, SCALE_DTYPES, SCALES, AdamFormat, Format
 from surestep.state.keeper import (
     Entry,
@@ -78,7 +78,7 @@ def _encode(live: Entry, form: AdamFormat, key: str, value: Tensor, layout: Layo
     for start, stop in chunks(layout.numel):
         codes, scales = _parts(live, form, key, start, stop)
         rows = _rows(read_run(value, layout, start, stop, device), len(scales), BLOCK)
-        new_codes, new_scales = codec.encode(rows, nearest_noise(device))
+        new_codes, new_scales = codec.encode(rows, None)
         codes.copy_(new_codes.view(-1)[: len(codes)])
         scales.copy_(new_scales)
 

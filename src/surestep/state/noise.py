@@ -1,9 +1,9 @@
 """Rounding noise: a pure function of seed, parameter position, step and element index.
 
-Each block of 64 elements gets one 32-bit hash, and element i of the block adds i * LANE_STRIDE
-to it. So every element's noise is uniform and independent from step to step, which is all that
-unbiased rounding needs, and it costs one addition. The upper 16 bits round the weight, and the
-lower 16 the state. The mixer is the finaliser of Austin Appleby's MurmurHash3.
+Each block of 64 elements gets one 32-bit hash, and the noise of its element i is that hash xor
+i * LANE_STRIDE. So every element's noise is uniform and independent from step to step, which is
+all that unbiased rounding needs, and it costs one instruction. The upper bits round the weight,
+and the lower ones the state. The mixer is the finaliser of Austin Appleby's MurmurHash3.
 """
 
 import hashlib
@@ -20,9 +20,6 @@ MIX_2 = 0xC2B2AE35 - 2**32
 GOLDEN = 0x9E3779B9 - 2**32
 # The halves are the fractions of the golden ratio and of sqrt(2), so both spread out evenly.
 LANE_STRIDE = 0x9E376A09 - 2**32
-
-HALF = 0x8000
-"""The noise that rounds to nearest."""
 
 
 @lru_cache(maxsize=65536)
@@ -42,12 +39,14 @@ def block_noise(key: Tensor, step: Tensor, block: Tensor) -> Tensor:
     """Return int32 noise for the 64 elements of each block, along a new last dimension."""
     hashed = _mix(_mix(key + step * GOLDEN) + block * GOLDEN)
     lanes = torch.arange(BLOCK, dtype=torch.int32, device=block.device)
-    return hashed.unsqueeze(-1) + lanes * LANE_STRIDE
+    return hashed.unsqueeze(-1) ^ (lanes * LANE_STRIDE)
 
 
-def for_weight(noise: Tensor) -> Tensor:
-    return (noise >> 16) & 0xFFFF
+def for_weight(noise: Tensor | None) -> Tensor | int:
+    """Return the upper 16 bits, or for None the constant that rounds to nearest."""
+    return 0x8000 if noise is None else (noise >> 16) & 0xFFFF
 
 
-def for_state(noise: Tensor) -> Tensor:
-    return noise & 0xFFFF
+def for_state(noise: Tensor | None, width: int) -> Tensor | int:
+    """Return the lower `width` bits, or for None the constant that rounds to nearest."""
+    return 1 << (width - 1) if noise is None else noise & ((1 << width) - 1)

@@ -17,7 +17,7 @@ from surestep.backends.contract import (
     Variant,
 )
 from surestep.backends.numba import halves
-from surestep.backends.numba.noise import Noise
+from surestep.backends.numba.noise import SpanNoise
 from surestep.backends.numba.simd import F32, F64, I8, I64, Array, Function, Value, Variable, select
 from surestep.state.formats import BLOCK, RESIDUAL, Buffer
 
@@ -30,8 +30,6 @@ TASK_FIELDS = 3
 _GROUP, _NOISE_KEY, _NOISE_BLOCK, _IS_LAST = (
     Span._fields.index(name) for name in ("group", "noise_key", "noise_block", "is_last")
 )
-_CACHE_LINE = 64
-_PREFETCH_ELEMENTS = 256
 
 
 @dataclass
@@ -46,7 +44,7 @@ class Work:
     hyper: Array
     step: Value
     """The number of this step, from 1, as fp64."""
-    noise: Noise
+    noise: SpanNoise
 
     def __post_init__(self) -> None:
         self.weights = halves.Weights(self.variant, self.arrays["weight"], self.arrays.get(RESIDUAL))
@@ -62,14 +60,6 @@ class Work:
     def block_of(self, key: str, block: Value) -> Array:
         [buffer] = (buffer for buffer in self.variant.streams.values() if buffer.key == key)
         return self.arrays[key] + block * buffer.per_block
-
-    def prefetch(self, block: Value) -> None:
-        """Request the memory of a later block: hardware prefetchers stop at every page's end."""
-        later = block + -(-_PREFETCH_ELEMENTS // self.variant.format.block)
-        for buffer in self.variant.streams.values():
-            if _block_bytes(buffer) >= _CACHE_LINE // 2:
-                for offset in range(0, buffer.per_block, _CACHE_LINE // buffer.real_dtype.itemsize):
-                    (self.block_of(buffer.key, later) + offset).prefetch()
 
 
 Rule = Callable[[Function, Work], None]
@@ -134,7 +124,7 @@ def _emit_task(
             for c, b in streams.items()
         }
         noise_block = span[_NOISE_BLOCK] + first * (block // BLOCK)
-        noise = Noise(function, span[_NOISE_KEY], step.to(I64), noise_block)
+        noise = SpanNoise(function, span[_NOISE_KEY], step.to(I64), noise_block)
         blocks, real = select(is_tail, 1, whole), select(is_tail, rest, rest.constant(block))
         rule(function, Work(variant, arrays, blocks, real, hyper, step, noise))
 

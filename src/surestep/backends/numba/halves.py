@@ -1,9 +1,11 @@
 """Loading and rounding floats of every width, as `state.halves` defines it."""
 
+import math
+
 import torch
 
 from surestep.backends.contract import Variant
-from surestep.backends.numba.noise import for_weight
+from surestep.backends.numba.noise import Noise
 from surestep.backends.numba.simd import (
     F32,
     F64,
@@ -11,7 +13,6 @@ from surestep.backends.numba.simd import (
     I16,
     I32,
     Array,
-    Operand,
     Type,
     Value,
     maximum,
@@ -40,15 +41,23 @@ ELEMENTS: dict[torch.dtype, Type] = {
 }
 
 
-def spread(magnitude: Value, normal: Operand) -> Value:
-    return magnitude + maximum(magnitude, normal)
+def tame(x: Value) -> Value:
+    """Turn NaN into infinity, which makes the weight NaN just as well.
+
+    Noise that is added to a NaN's bits can carry into the sign, and leave zero. That needs a
+    payload in the low half, which neither a 16-bit NaN nor one made by the CPU has. So taming the
+    gradient saves a test of every value that is rounded.
+    """
+    return select(x < math.inf, x, x.constant(math.inf))
 
 
-def _to_fixed(x: Value, dtype: torch.dtype) -> Value:
+def _to_fixed(x: Value, dtype: torch.dtype, is_tame: bool) -> Value:
     fixed = x.view(I32)
     if dtype == torch.float16:
-        code = spread(abs(x), FP16_NORMAL).view(I32) - FP16_NORMAL_BITS
+        code = (abs(x) + maximum(abs(x), FP16_NORMAL)).view(I32) - FP16_NORMAL_BITS
         fixed = (fixed & SIGN) | (minimum(code, INFINITY_FIXED[dtype] >> 3) << 3)
+    elif is_tame:
+        return fixed
     return select(x.is_nan(), NAN_FIXED, fixed)
 
 
@@ -68,12 +77,12 @@ def widen(stored: Value, dtype: torch.dtype) -> Value:
 
 
 def round_nearest(x: Value, dtype: torch.dtype) -> Value:
-    fixed = _to_fixed(x, dtype)
+    fixed = _to_fixed(x, dtype, is_tame=False)
     return ((fixed + 0x7FFF + ((fixed >> 16) & 1)) >> 16).to(I16)
 
 
-def round_stochastic(x: Value, dtype: torch.dtype, noise: Value) -> Value:
-    return ((_to_fixed(x, dtype) + noise) >> 16).to(I16)
+def round_stochastic(x: Value, dtype: torch.dtype, noise: Value, is_tame: bool) -> Value:
+    return ((_to_fixed(x, dtype, is_tame) + noise) >> 16).to(I16)
 
 
 class Weights:
@@ -93,13 +102,13 @@ class Weights:
         code = select(code < INFINITY_FIXED[self._dtype], maximum(code + residual, 0), code)
         return _from_fixed(code | (fixed & SIGN), self._dtype)
 
-    def store(self, index: Value, x: Value, noise: Value) -> None:
+    def store(self, index: Value, x: Value, noise: Noise, is_tame: bool = False) -> None:
         if self._residuals is not None:
-            fixed = _to_fixed(x, self._dtype) + (for_weight(noise) >> 8) + 0x8000
+            fixed = _to_fixed(x, self._dtype, is_tame=False) + (noise.for_weight() >> 8) + 0x8000
             self._residuals[index] = (((fixed >> 8) & 0xFF) ^ 0x80).to(I8)
             x = (fixed >> 16).to(I16)
         elif self._stochastic:
-            x = round_stochastic(x, self._dtype, for_weight(noise))
+            x = round_stochastic(x, self._dtype, noise.for_weight(), is_tame)
         elif self._dtype in HALF_DTYPES:
             x = round_nearest(x, self._dtype)
         self._weights[index] = x

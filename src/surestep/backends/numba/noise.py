@@ -1,6 +1,9 @@
 """Rounding noise, as `state.noise` defines it."""
 
-from surestep.backends.numba.simd import I32, LANES, Function, Value
+from collections.abc import Callable
+from typing import NamedTuple
+
+from surestep.backends.numba.simd import F32, I32, LANES, Function, Value
 from surestep.state.noise import GOLDEN, LANE_STRIDE, MIX_1, MIX_2
 
 
@@ -10,7 +13,32 @@ def _mix(x: Value) -> Value:
     return x ^ (x >> 16)
 
 
-class Noise:
+class Noise(NamedTuple):
+    """One vector's noise, as the two operands of its xor.
+
+    Bits are picked out of the scalar and of the constant, so each use costs one vector operation.
+    """
+
+    block_hash: Value
+    lanes: Value
+
+    def _pick(self, pick: Callable[[Value], Value], extra: int = 0) -> Value:
+        return (pick(self.block_hash) | extra) ^ pick(self.lanes)
+
+    def for_weight(self) -> Value:
+        return self._pick(lambda x: x >> 16)
+
+    def for_state(self, width: int) -> Value:
+        return self._pick(lambda x: x & ((1 << width) - 1))
+
+    def fraction_plus(self, octave: int) -> Value:
+        """Return 2^octave + (for_state(16) + 0.5) / 65536, straight from the bits."""
+        shift = 7 - octave
+        extra = (127 + octave) << 23 | 1 << (shift - 1)
+        return self._pick(lambda x: (x & 0xFFFF) << shift, extra).view(F32)
+
+
+class SpanNoise:
     """One span's noise at one step."""
 
     def __init__(self, function: Function, key: Value, step: Value, first_block: Value) -> None:
@@ -18,17 +46,7 @@ class Noise:
         self._first_block = first_block
         self._lanes = function.constant(I32, range(LANES))
 
-    def block_hash(self, block: Value) -> Value:
-        return _mix(self._key + (self._first_block + block).to(I32) * GOLDEN)
-
-    def lanes(self, block_hash: Value, offset: int) -> Value:
-        """Return the noise of the vector that starts `offset` elements into its block."""
-        return block_hash + (self._lanes + offset) * LANE_STRIDE
-
-
-def for_weight(noise: Value) -> Value:
-    return noise >> 16
-
-
-def for_state(noise: Value) -> Value:
-    return noise & 0xFFFF
+    def at(self, block: Value, offset: int) -> Noise:
+        """Return the noise of the vector that starts `offset` elements into a block of 64."""
+        block_hash = _mix(self._key + (self._first_block + block).to(I32) * GOLDEN)
+        return Noise(block_hash, (self._lanes + offset) * LANE_STRIDE)

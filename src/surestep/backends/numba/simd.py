@@ -41,6 +41,19 @@ def _comparison(symbol: str) -> Callable[..., "Value"]:
     return operator
 
 
+class _Freeze(ir.Instruction):  # type: ignore[misc]
+    """LLVM's `freeze`, which llvmlite lacks."""
+
+    @staticmethod
+    def of(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        instruction = _Freeze(builder.block, value.type, "freeze", [value])
+        builder._insert(instruction)
+        return instruction
+
+    def descr(self, text: list[str]) -> None:
+        text.append(f"freeze {self.type} {self.operands[0].get_reference()}\n")
+
+
 class Value:
     def __init__(self, builder: ir.IRBuilder, ref: ir.Value) -> None:
         self.builder, self.ref = builder, ref
@@ -58,9 +71,13 @@ class Value:
     __lshift__, __rshift__ = _binary("", "shl"), _binary("", "lshr")
     __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
     equals = _comparison("==")
+    shift_signed = _binary("", "ashr")
 
     def __bool__(self) -> bool:
         raise TypeError("a Value is known only when the kernel runs; use select() or when()")
+
+    def __neg__(self) -> "Value":
+        return self.new(self.builder.fneg(self.ref)) if self.is_float else 0 - self
 
     def __abs__(self) -> "Value":
         return self.intrinsic("fabs")
@@ -105,17 +122,18 @@ class Value:
         if not isinstance(element, ir.IntType):
             name = "sitofp" if not self.is_float else "fpext" if element == F64 else "fptrunc"
         elif self.is_float:
-            name = "fptosi"
+            # Out of range the result is arbitrary, and freezing keeps it from being undefined.
+            return self.new(_Freeze.of(self.builder, self.builder.fptosi(self.ref, self._like(element))))
         elif element.width < self.element.width:
             name = "trunc"
         else:
             name = "sext" if signed else "zext"
         return self.new(getattr(self.builder, name)(self.ref, self._like(element)))
 
-    def intrinsic(self, name: str, *others: "Value") -> "Value":
+    def intrinsic(self, name: str, *others: Operand) -> "Value":
         element = self.element.intrinsic_name
         name = f"llvm.{name}.v{self.lanes}{element}" if self.lanes else f"llvm.{name}.{element}"
-        arguments = [self.ref, *(other.ref for other in others)]
+        arguments = [self.ref, *(self.match(other)[1].ref for other in others)]
         module = self.builder.module
         signature = ir.FunctionType(self.ref.type, [argument.type for argument in arguments])
         function = module.globals.get(name) or ir.Function(module, signature, name)
@@ -154,11 +172,15 @@ def fma(a: Value, b: Operand, c: Operand) -> Value:
     """Return a * b + c, in one rounding where the CPU can."""
     a, b = a.match(b)
     a, c = a.match(c)
-    return a.intrinsic("fmuladd", b.splat(a.lanes), c)
+    return a.intrinsic("fmuladd", b, c)
 
 
-def concatenate(a: Value, b: Value) -> Value:
-    return a.shuffle(range(2 * a.lanes), b)
+def concatenate(vectors: Sequence[Value]) -> Value:
+    """Join a power of two of vectors."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = concatenate(vectors[: len(vectors) // 2]), concatenate(vectors[len(vectors) // 2 :])
+    return low.shuffle(range(2 * low.lanes), high)
 
 
 class Array:
@@ -197,13 +219,6 @@ class Array:
     def fetch_and_increment(self) -> Value:
         one = ir.Constant(self.element, 1)
         return Value(self.builder, self.builder.atomic_rmw("add", self.pointer, one, "acq_rel"))
-
-    def prefetch(self) -> None:
-        """Ask for this address in the cache. It need not be valid."""
-        pointer = self.builder.bitcast(self.pointer, I8.as_pointer())
-        signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
-        function = self.builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], signature)
-        self.builder.call(function, [pointer, I32(0), I32(3), I32(1)])
 
 
 class Variable:

@@ -58,7 +58,7 @@ def _load_moments(work: Work, form: AdamFormat) -> list[Tensor]:
 
 def _store_moments(work: Work, form: AdamFormat, moments: list[Tensor]) -> None:
     if form.bits == 16:
-        state_noise = noise.for_state(work.noise)
+        state_noise = noise.for_state(work.noise, 16)
         moments = [halves.round_stochastic(x, torch.bfloat16, state_noise) for x in moments]
     elif form.is_quantised:
         encoded = [codec.encode(x, work.noise) for codec, x in zip(CODECS[form.bits], moments)]
