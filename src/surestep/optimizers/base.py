@@ -56,6 +56,7 @@ class FusedOptimizer(Optimizer):
         # These are changed in place and never rebound, since Lightning steps through a proxy.
         self._options = OptionTable(default)
         self._links = TensorLinks()
+        self._reader = hyperparameters.Reader(self._columns)
         self._planner = Planner(self._keeper)
 
     def _check_group(self, group: Group, own: Options, scheduled: bool = False) -> None:
@@ -99,7 +100,7 @@ class FusedOptimizer(Optimizer):
         with torch.no_grad():
             own = self._options.read(groups)
             self._links.propagate()
-            hyper = hyperparameters.table(self._columns, list(map(self._row, groups)))
+            hyper = self._reader.read(map(self._row, groups))
             sizes = [len(group["params"]) for group in groups]
             settings = [*sizes, *own, *map(self._structure, groups, own)]
             self._planner.step(

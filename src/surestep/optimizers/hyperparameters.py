@@ -1,11 +1,13 @@
 """Check the groups' numbers, floats or tensors, and put them in a table for the kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from surestep.backends.contract import HYPER_COLUMNS, Hyper
@@ -66,24 +68,30 @@ def check(columns: Sequence[Column], values: Sequence[Any], scheduled: bool = Fa
             )
 
 
-def table(columns: Sequence[Column], rows: list[tuple[Any, ...]]) -> Hyper:
-    """Return one step's table. Values on an accelerator are not read, and so not checked."""
-    flat = [value for row in rows for value in row]
-    remote = {}
-    for index, value in enumerate(flat):
-        if type(value) is float:
-            continue
-        row, column = divmod(index, HYPER_COLUMNS)
-        _check_kind(columns[column], value)
-        if not isinstance(value, Tensor):
-            flat[index] = float(value)
-        elif value.is_cpu:
-            flat[index] = value.item()
-        else:
-            flat[index], remote[row, column] = 0.0, value
-    values = np.array(flat, np.float64).reshape(-1, HYPER_COLUMNS)
-    checked = values[:, : len(columns)]
-    if not ((checked >= 0) & (checked < [column.limit for column in columns])).all():
-        for numbers in checked.tolist():
-            check(columns, numbers, scheduled=True)
-    return Hyper(values, remote)
+class Reader:
+    """Makes each step's table. Values on an accelerator are not read, and so not checked."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._columns = columns
+        self._limits = np.array([column.limit for column in columns])
+        self._last: tuple[list[float], NDArray[np.float64]] = [], np.empty((0, HYPER_COLUMNS))
+
+    def read(self, rows: Iterable[tuple[Any, ...]]) -> Hyper:
+        flat, remote = list(chain.from_iterable(rows)), {}
+        for index in [i for i, value in enumerate(flat) if type(value) is not float]:
+            value = flat[index]
+            _check_kind(self._columns[index % HYPER_COLUMNS], value)
+            if not isinstance(value, Tensor):
+                flat[index] = float(value)
+            elif value.is_cpu:
+                flat[index] = value.item()
+            else:
+                flat[index], remote[divmod(index, HYPER_COLUMNS)] = 0.0, value
+        if flat != self._last[0]:
+            values = np.array(flat, np.float64).reshape(-1, HYPER_COLUMNS)
+            checked = values[:, : len(self._columns)]
+            if not ((checked >= 0) & (checked < self._limits)).all():
+                for numbers in checked.tolist():
+                    check(self._columns, numbers, scheduled=True)
+            self._last = flat, values
+        return Hyper(self._last[1], remote)

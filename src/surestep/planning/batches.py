@@ -5,8 +5,10 @@ replaced. It is handed the current tensors at every step, and says whether it st
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,11 +27,17 @@ _STAGED_CHUNK = 2**21
 _PORTABLE_CHUNK_CPU, _PORTABLE_CHUNK = 2**17, 2**19
 
 
+def _picker(indices: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """Return a quick function that picks these items of a list."""
+    run = range(indices[0], indices[0] + len(indices))
+    return itemgetter(slice(run.start, run.stop)) if indices == list(run) else itemgetter(*indices)
+
+
 class Batch(ABC):
     def __init__(self, slots: list[Slot], indices: list[int], entry_indices: list[int]) -> None:
         self.route = slots[0].route
         self.format = self.route.variant.format
-        self._indices, self._entry_indices = indices, entry_indices
+        self._own, self._own_entries = _picker(indices), _picker(entry_indices)
         self._state_of = itemgetter(*self.format.keys)
         self._count = len(slots)
 
@@ -51,13 +59,12 @@ class Batch(ABC):
         self, weights: list[Tensor], grads: list[Tensor], entries: list[Entry]
     ) -> list[Tensor] | None:
         """Return this batch's tensors for `run`, or None if anything but a gradient has moved."""
-        tensors = list(map(weights.__getitem__, self._indices))
+        tensors = list(self._own(weights))
         try:
-            own_entries = map(entries.__getitem__, self._entry_indices)
-            tensors += chain.from_iterable(map(self._state_of, own_entries))
+            tensors += chain.from_iterable(map(self._state_of, self._own_entries(entries)))
         except KeyError:
             return None
-        tensors += map(grads.__getitem__, self._indices)
+        tensors += self._own(grads)
         if not self._matches(*tensors):
             return None
         pointers, count = self._pointers_of(tensors), self._count

@@ -4,9 +4,12 @@ from surestep.backends import contract
 from surestep.backends.numba.codecs import CODECS, Unsigned4
 from surestep.backends.numba.driver import Work
 from surestep.backends.numba.halves import tame
-from surestep.backends.numba.simd import F64, I32, I64, LANES, Function, fma, maximum, minimum, select
+from surestep.backends.numba.simd import F64, I32, I64, Function, Stash, Value, fma, maximum, minimum, select
 from surestep.state.codecs import RATIO_LIMIT
 from surestep.state.formats import BLOCK, SCALES, AdamFormat
+
+_TILE = 8
+"""Blocks between the two loops below. At 4 bits, 4 to 16 are a tenth faster than a single loop."""
 
 
 def update(function: Function, work: Work) -> None:
@@ -36,14 +39,14 @@ def update(function: Function, work: Work) -> None:
     l2_mask = (abs(l2) > 0.0).to(mask_type, signed=True)
     rounds_state = form.bits <= 16
 
-    for block in function.loop(0, work.blocks):
+    def update_block(block: Value) -> list[list[Value]]:
         scales = work.block_of(SCALES, block) if form.is_quantised else None
         first, second, *largest = moments = [
             codec(work.block_of(key, block), None if scales is None else scales + column)
             for column, (key, codec) in enumerate(zip(form.moments, CODECS[form.bits]))
         ]
-        for offset in range(0, BLOCK, LANES):
-            index, noise = block * BLOCK + offset, work.noise.at(block, offset)
+        for offset, noise in work.noise.vectors(block):
+            index = block * BLOCK + offset
             w, m, v = work.weights.load(index), first.load(offset), second.load(offset)
             if isinstance(second, Unsigned4):
                 bound = second.load_root(offset) * (limit * second.unit.sqrt() / first.unit)
@@ -62,5 +65,16 @@ def update(function: Function, work: Work) -> None:
             work.weights.store(index, w, noise, is_tame=rounds_state)
             for moment, value in zip(moments, new):
                 moment.store(offset, value, noise)
-        for moment in moments:
-            moment.finish()
+        return [moment.finish() for moment in moments]
+
+    # Finding a block's scale is a long chain of dependent instructions. The codes that wait for it
+    # are written in a second loop, or they would clog the CPU's queues and stall the next block.
+    stashes = [Stash(function, _TILE) for _ in form.moments]
+    for tile in function.loop(0, work.blocks, _TILE):
+        count = minimum(work.blocks - tile, _TILE)
+        for i in function.loop(0, count):
+            for stash, finished in zip(stashes, update_block(tile + i)):
+                stash.put(i, finished)
+        for i in function.loop(0, count):
+            for stash, key, codec in zip(stashes, form.moments, CODECS[form.bits]):
+                codec.write(work.block_of(key, tile + i), *stash.get(i))

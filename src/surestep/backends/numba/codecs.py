@@ -1,8 +1,8 @@
 """Loading and storing one block of one moment, as `state.codecs` defines it.
 
 A block is read and written in vectors, named by their offset in the block. A quantised block's
-codes depend on its largest value, so `store` only collects and `finish` writes. Stored values
-must be tame (see `halves.tame`).
+codes depend on its largest value, so `store` only collects. Then `finish` writes the scale and returns
+what `write` needs to write the codes. Stored values must be tame (see `halves.tame`).
 """
 
 import math
@@ -11,7 +11,7 @@ from functools import reduce
 import torch
 
 from surestep.backends.numba import halves
-from surestep.backends.numba.noise import Noise
+from surestep.backends.numba.noise import Noise, block_noise
 from surestep.backends.numba.simd import (
     F32,
     I8,
@@ -20,7 +20,6 @@ from surestep.backends.numba.simd import (
     Array,
     Value,
     concatenate,
-    fma,
     maximum,
     minimum,
     select,
@@ -45,8 +44,12 @@ class Plain:
     def store(self, offset: int, value: Value, noise: Noise) -> None:
         self.codes[offset] = value
 
-    def finish(self) -> None:
-        """Write what `store` has held back."""
+    def finish(self) -> list[Value]:
+        return []
+
+    @staticmethod
+    def write(codes: Array, *finished: Value) -> None:
+        pass
 
 
 class Bfloat16(Plain):
@@ -80,12 +83,15 @@ class _EightBit(Plain):
         dropped = 23 - self.mantissa
         self.rounded.append(((value.view(I32) + noise.for_state(dropped)) >> dropped).to(I16))
 
-    def _count_from_scale(self, magnitudes: list[Value]) -> Value:
-        """Store the scale, and return the whole block's distances above it."""
+    def _finish(self, magnitudes: list[Value]) -> list[Value]:
         top = _largest(magnitudes) >> self.mantissa
-        scale = maximum(top - 15, 0)
-        self.scale[0] = select(top >= 255, POISONED, scale).to(I8)
-        return concatenate(magnitudes).intrinsic("usub.sat", scale << self.mantissa)
+        scale = top.intrinsic("usub.sat", 15)
+        self.scale[0] = (scale | (top >= 255).to(I16, signed=True)).to(I8)
+        return [scale << self.mantissa, *self.rounded]
+
+
+def _count_from(lowest: Value, magnitudes: Value) -> Value:
+    return minimum(magnitudes.intrinsic("usub.sat", lowest), 255).to(I8)
 
 
 class Signed8(_EightBit):
@@ -99,10 +105,14 @@ class Signed8(_EightBit):
         codes = self.codes.load(offset).to(I32, signed=True)
         return ((codes << 20) & (SIGN | 0x7F << 20)).view(F32) * 2.0**120
 
-    def finish(self) -> None:
-        counts = minimum(self._count_from_scale([x & 0x7FF for x in self.rounded]), 255).to(I8)
-        signs = (concatenate(self.rounded) >> 4).to(I8) & 0x80
-        self.codes[0] = select(counts > 7, counts, counts.constant(0)) | signs
+    def finish(self) -> list[Value]:
+        return self._finish([x & 0x7FF for x in self.rounded])
+
+    @staticmethod
+    def write(codes: Array, *finished: Value) -> None:
+        rounded = concatenate(finished[1:])
+        counts, signs = _count_from(finished[0], rounded & 0x7FF), (rounded >> 4).to(I8) & 0x80
+        codes[0] = select(counts > 7, counts, counts.constant(0)) | signs
 
 
 class Unsigned8(_EightBit):
@@ -111,9 +121,13 @@ class Unsigned8(_EightBit):
     def load(self, offset: int) -> Value:
         return ((self.codes.load(offset).to(I32) << 19) + (self.exponent << 23)).view(F32)
 
-    def finish(self) -> None:
+    def finish(self) -> list[Value]:
         # A sign bit can only be a NaN's, and then counts as a huge exponent.
-        self.codes[0] = minimum(self._count_from_scale(self.rounded), 255).to(I8)
+        return self._finish(self.rounded)
+
+    @staticmethod
+    def write(codes: Array, *finished: Value) -> None:
+        codes[0] = _count_from(finished[0], concatenate(finished[1:]))
 
 
 class _FourBit(Plain):
@@ -124,17 +138,18 @@ class _FourBit(Plain):
         assert scale is not None
         self.codes, self.scale = codes, scale
         self.unit = halves.widen(scale[0], torch.bfloat16) * (1 / self.top)
-        self.pending: list[tuple[Value, Noise]] = []
+        self.values: list[Value] = []
 
     def store(self, offset: int, value: Value, noise: Noise) -> None:
-        self.pending.append((value, noise))
+        self.values.append(value)
+        self.block_hash = noise.block_hash
 
     def _write_scale(self) -> Value:
         """Store the scale, and return the factor that takes the largest magnitude to `top`."""
-        largest = _largest([value.view(I32) & MAGNITUDE for value, _ in self.pending]).view(F32)
+        largest = _largest([value.view(I32) & MAGNITUDE for value in self.values]).view(F32)
         largest = select(largest < SMALLEST_SCALE, 0.0, largest)
         largest = select(largest.equals(math.inf), math.nan, largest)
-        noise = self.pending[0][1].block_hash >> 16
+        noise = self.block_hash >> 16
         self.scale[0] = halves.round_stochastic(largest, torch.bfloat16, noise, is_tame=True)
         return select(largest > 0.0, self.top / largest, largest.constant(0.0))
 
@@ -155,14 +170,18 @@ class Signed4(_FourBit):
         level = (codes.shift_signed(4) if half else (codes << 28).shift_signed(28)).to(F32)
         return level * abs(level)
 
-    def finish(self) -> None:
-        stretch = self._write_scale()
+    def finish(self) -> list[Value]:
+        return [self._write_scale(), self.block_hash, *self.values]
+
+    @staticmethod
+    def write(codes: Array, *finished: Value) -> None:
+        stretch, block_hash, *values = finished
         levels = []
-        for value, noise in self.pending:
-            # The root need not wait for the block's maximum.
-            level = minimum(abs(value).sqrt() * stretch.sqrt(), abs(value) * stretch)
-            levels.append(level.intrinsic("copysign", value) + noise.fraction_plus(3))
-        self.codes[0] = _packed(levels) ^ 0x88
+        for value, noise in zip(values, block_noise(block_hash)):
+            x = abs(value) * stretch
+            level = minimum(x.sqrt(), x).view(I32) | (value.view(I32) & SIGN)
+            levels.append(level.view(F32) + noise.fraction_plus(3))
+        codes[0] = _packed(levels) ^ 0x88
 
 
 class Unsigned4(_FourBit):
@@ -178,14 +197,19 @@ class Unsigned4(_FourBit):
     def load(self, offset: int) -> Value:
         return self.load_root(offset) * self.load_root(offset)
 
-    def finish(self) -> None:
-        stretch = self._write_scale().sqrt().sqrt()
-        # The rule has already taken value.sqrt(), and LLVM reuses it.
+    def finish(self) -> list[Value]:
+        # The rule has already taken these roots, and LLVM reuses them.
+        roots = [value.sqrt() for value in self.values]
+        return [self._write_scale().sqrt(), self.block_hash, *roots]
+
+    @staticmethod
+    def write(codes: Array, *finished: Value) -> None:
+        stretch, block_hash, *roots = finished
         levels = [
-            maximum(fma(value.sqrt().sqrt(), stretch, noise.fraction_plus(0)), 2.0)
-            for value, noise in self.pending
+            maximum((root * stretch).sqrt() + noise.fraction_plus(0), 2.0)
+            for root, noise in zip(roots, block_noise(block_hash))
         ]
-        self.codes[0] = _packed(levels) - 0x22
+        codes[0] = _packed(levels) - 0x22
 
 
 CODECS: dict[int, tuple[type[Plain], ...]] = {

@@ -124,7 +124,7 @@ def _emit_task(
             for c, b in streams.items()
         }
         noise_block = span[_NOISE_BLOCK] + first * (block // BLOCK)
-        noise = SpanNoise(function, span[_NOISE_KEY], step.to(I64), noise_block)
+        noise = SpanNoise(span[_NOISE_KEY], step.to(I64), noise_block)
         blocks, real = select(is_tail, 1, whole), select(is_tail, rest, rest.constant(block))
         rule(function, Work(variant, arrays, blocks, real, hyper, step, noise))
 

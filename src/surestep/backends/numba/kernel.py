@@ -1,5 +1,6 @@
 """Compile a variant for this CPU, and launch it on many tensors at once."""
 
+import ctypes
 from functools import cache
 
 import numpy as np
@@ -17,6 +18,13 @@ _SHORTEST_TASK, _LONGEST_TASK, _TASKS_WANTED = 2**13, 2**17, 128
 _ELEMENTS_PER_THREAD = 2**14
 """With less work than this, waking a thread takes longer than the work."""
 
+_Job = ctypes.c_int64 * driver.JOB_FIELDS
+
+
+def _address(array: np.ndarray) -> int:
+    """Return a contiguous array's address. Any other array raises."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+
 
 class Launch:
     def __init__(self, compiled: Compiled, block: int, spans: list[Span]) -> None:
@@ -30,17 +38,16 @@ class Launch:
         self._function = compiled.function
         self._useful_threads = total // _ELEMENTS_PER_THREAD
         self._tasks, self._spans = np.array(tasks, np.int64), np.array(spans, np.int64)
-        self._job = np.zeros(driver.JOB_FIELDS, np.int64)
+        self._job = _Job()
         self._job[driver.TASK_COUNT], self._job[driver.SPAN_COUNT] = len(tasks), len(spans)
-        self._job[driver.TASKS] = self._tasks.ctypes.data
-        self._job[driver.SPANS] = self._spans.ctypes.data
+        self._job[driver.TASKS] = _address(self._tasks)
+        self._job[driver.SPANS] = _address(self._spans)
 
     def __call__(self, addresses: Addresses, hyper: Hyper) -> None:
-        job = self._job.copy()
-        job[driver.ADDRESSES], job[driver.HYPER] = addresses.ctypes.data, hyper.on_host.ctypes.data
-        threads.run(
-            self._function, job.ctypes.data, min(torch.get_num_threads(), self._useful_threads)
-        )
+        job = _Job.from_buffer_copy(self._job)
+        job[driver.ADDRESSES], job[driver.HYPER] = _address(addresses), _address(hyper.on_host)
+        count = min(torch.get_num_threads(), self._useful_threads)
+        threads.run(self._function, ctypes.addressof(job), count)
 
 
 class Kernel:

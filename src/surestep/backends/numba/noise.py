@@ -1,9 +1,10 @@
 """Rounding noise, as `state.noise` defines it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from surestep.backends.numba.simd import F32, I32, LANES, Function, Value
+from surestep.backends.numba.simd import F32, I32, LANES, Value
+from surestep.state.formats import BLOCK
 from surestep.state.noise import GOLDEN, LANE_STRIDE, MIX_1, MIX_2
 
 
@@ -38,15 +39,22 @@ class Noise(NamedTuple):
         return self._pick(lambda x: (x & 0xFFFF) << shift, extra).view(F32)
 
 
+def block_noise(block_hash: Value) -> list[Noise]:
+    """Return the noise of each vector in a block of 64."""
+    return [
+        Noise(block_hash, block_hash.vector(range(start, start + LANES)) * LANE_STRIDE)
+        for start in range(0, BLOCK, LANES)
+    ]
+
+
 class SpanNoise:
     """One span's noise at one step."""
 
-    def __init__(self, function: Function, key: Value, step: Value, first_block: Value) -> None:
+    def __init__(self, key: Value, step: Value, first_block: Value) -> None:
         self._key = _mix(key.to(I32) + step.to(I32) * GOLDEN)
         self._first_block = first_block
-        self._lanes = function.constant(I32, range(LANES))
 
-    def at(self, block: Value, offset: int) -> Noise:
-        """Return the noise of the vector that starts `offset` elements into a block of 64."""
+    def vectors(self, block: Value) -> Iterator[tuple[int, Noise]]:
+        """Yield the offset and the noise of each vector in the span's `block`th run of 64."""
         block_hash = _mix(self._key + (self._first_block + block).to(I32) * GOLDEN)
-        return Noise(block_hash, (self._lanes + offset) * LANE_STRIDE)
+        return zip(range(0, BLOCK, LANES), block_noise(block_hash))

@@ -92,6 +92,10 @@ class Value:
         scalar = ir.Constant(self.element, float(number) if self.is_float else number)
         return self.new(ir.Constant(self.ref.type, [scalar] * self.lanes) if self.lanes else scalar)
 
+    def vector(self, numbers: Sequence[int]) -> "Value":
+        """Return a constant vector of this value's element type."""
+        return self.new(ir.Constant(ir.VectorType(self.element, len(numbers)), list(numbers)))
+
     def splat(self, lanes: int = LANES) -> "Value":
         if self.lanes or not lanes:
             return self
@@ -256,9 +260,8 @@ class Function:
     def __exit__(self, *exception: object) -> None:
         self.builder.ret_void()
 
-    def constant(self, element: Type, value: float | Sequence[int]) -> Value:
-        kind = ir.VectorType(element, len(value)) if isinstance(value, Sequence) else element
-        return Value(self.builder, ir.Constant(kind, list(value) if kind != element else value))
+    def constant(self, element: Type, number: float) -> Value:
+        return Value(self.builder, ir.Constant(element, number))
 
     def scratch(self, element: Type, count: int) -> Array:
         """Reserve uninitialised stack memory."""
@@ -301,3 +304,21 @@ class Function:
         with self.repeat_while(lambda: index.value < stop):
             yield index.value
             index.value += step
+
+
+class Stash:
+    """Stack memory that carries values from each round of one loop to that round of the next."""
+
+    def __init__(self, function: Function, rounds: int) -> None:
+        self._function, self._rounds = function, rounds
+        self._arrays: list[tuple[Array, int]] = []
+
+    def put(self, index: Value, values: Sequence[Value]) -> None:
+        for value in values:
+            width = max(value.lanes, 1)
+            array = self._function.scratch(value.element, self._rounds * width)
+            array[index * width] = value
+            self._arrays.append((array, value.lanes))
+
+    def get(self, index: Value) -> list[Value]:
+        return [array.load(index * max(lanes, 1), lanes) for array, lanes in self._arrays]

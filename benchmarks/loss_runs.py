@@ -1,0 +1,142 @@
+"""One training run of the loss benchmark, and the tasks and optimizers that it compares."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pydoc_data.topics import topics
+
+import torch
+from torch import Tensor, nn
+
+from examples.tiny_gpt import CONTEXT, TinyGPT, python_source, sample
+from surestep.cli.contenders import BASELINE, PEERS, Contender, adamw, state_bytes
+
+FP32, BF16 = torch.float32, torch.bfloat16
+_PEERS = {peer.name: peer for peer in PEERS}
+_COMPENSATED = Contender("", "surestep:AdamW", {"weight_rounding": "compensated"})
+
+REFERENCE, MICRO = "torch, fp32", "surestep MicroAdam, fp32"
+SETUPS = {
+    REFERENCE: (BASELINE, FP32),
+    "surestep 16-bit, bf16": (adamw(16), BF16),
+    "surestep 8-bit, fp32": (adamw(8), FP32),
+    "surestep 8-bit, bf16": (adamw(8), BF16),
+    "surestep 4-bit, bf16": (adamw(4), BF16),
+    "surestep 16-bit compensated, bf16": (_COMPENSATED, BF16),
+    "torch, bf16": (BASELINE, BF16),
+    "bitsandbytes 8-bit, fp32": (_PEERS["bitsandbytes 8-bit"], FP32),
+    "torchao 8-bit, fp32": (_PEERS["torchao 8-bit"], FP32),
+    "torchao 4-bit, fp32": (_PEERS["torchao 4-bit"], FP32),
+    MICRO: (Contender("", "surestep:MicroAdam"), FP32),
+}
+"""Each optimizer, with the dtype of the weights that it is given."""
+
+
+@dataclass(frozen=True)
+class Task:
+    title: str
+    model: Callable[[], nn.Module]
+    data: Callable[[], tuple[Tensor, Tensor]]
+    rows: int
+    length: int
+    steps: int
+    evaluations: int
+    validation_batches: int
+    lr: float
+    sweep: tuple[float, ...]
+    seeds: int
+
+
+class _DistilGPT2(nn.Module):
+    def __init__(self) -> None:
+        from transformers import AutoModelForCausalLM
+
+        super().__init__()
+        # It stays in eval mode, so no dropout blurs the comparison.
+        self.model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+    def forward(self, batch: Tensor) -> Tensor:
+        return self.model(batch, labels=batch).loss
+
+
+@cache
+def _python_manual() -> tuple[Tensor, Tensor]:
+    """Return tokens of the language reference that ships with Python, split by paragraph."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    # Topics repeat one another, so each paragraph is kept once.
+    parts = (part for text in topics.values() for part in text.split("\n\n"))
+    paragraphs = list(dict.fromkeys(" ".join(part.split()) for part in parts))
+    held = [[p for i, p in enumerate(paragraphs) if (i // 40 % 8 == 0) == h] for h in (0, 1)]
+    train, validation = (tokenizer("\n".join(each), verbose=False)["input_ids"] for each in held)
+    return torch.tensor(train), torch.tensor(validation)
+
+
+TASKS = {
+    "scratch": Task(
+        "A 0.5M GPT from scratch",
+        TinyGPT,
+        python_source,
+        rows=16,
+        length=CONTEXT + 1,
+        steps=800,
+        evaluations=8,
+        validation_batches=16,
+        lr=3e-3,
+        sweep=(1e-3, 3e-3, 1e-2, 3e-2),
+        seeds=3,
+    ),
+    "finetune": Task(
+        "Fine-tuning distilgpt2",
+        _DistilGPT2,
+        _python_manual,
+        rows=2,
+        length=64,
+        steps=60,
+        evaluations=3,
+        validation_batches=16,
+        lr=1e-4,
+        sweep=(1e-4, 3e-4, 1e-3),
+        seeds=1,
+    ),
+}
+
+
+def train(task: Task, setup: str, lr: float, seed: int) -> dict[str, object]:
+    """Return the validation losses and the state's size.
+
+    The forward and backward passes are always fp32, on the optimizer's weights widened, and the
+    gradients are rounded to the weights' dtype. So runs differ in the optimizer alone.
+    """
+    contender, dtype = SETUPS[setup]
+    torch.manual_seed(seed)
+    model, (tokens, held_out) = task.model(), task.data()
+    params = list(model.parameters())
+    weights = [nn.Parameter(param.detach().to(dtype)) for param in params]
+    optimizer = contender.build(weights, lr=lr, weight_decay=0.01)
+
+    def factor(step: int) -> float:
+        return min(10 * (step + 1) / task.steps, 0.55 + 0.45 * math.cos(math.pi * step / task.steps))
+
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+    fixed, batches = torch.Generator().manual_seed(1000), torch.Generator().manual_seed(seed)
+    validation = [
+        sample(held_out, task.rows, task.length, fixed) for _ in range(task.validation_batches)
+    ]
+    losses = []
+    for step in range(task.steps + 1):
+        with torch.no_grad():
+            for param, weight in zip(params, weights):
+                param.copy_(weight)
+            if step and step % (task.steps // task.evaluations) == 0:
+                losses.append(round(torch.stack(list(map(model, validation))).mean().item(), 4))
+        if step < task.steps:
+            loss = model(sample(tokens, task.rows, task.length, batches))
+            for weight, grad in zip(weights, torch.autograd.grad(loss, params)):
+                weight.grad = grad.to(dtype)
+            optimizer.step()
+            schedule.step()
+    size = state_bytes(optimizer) / sum(weight.numel() for weight in weights)
+    return {"losses": losses, "state_bytes": round(size, 2)}
