@@ -48,7 +48,9 @@ def print_tables(results: Results, name: str) -> None:
             cells[1] += f" ({min(extra):+.3f} to {max(extra):+.3f})"
         size = results[key(name, setup, task.lr, 0)]["state_bytes"]
         print(f"| {setup} | {size:.2f} | {cells[0]} | {cells[1]} |")
-    print(f"\n| lr | {' | '.join(f'{lr:g}' for lr in task.sweep)} |\n|---|" + "---|" * len(task.sweep))
+    print(
+        f"\n| lr | {' | '.join(f'{lr:g}' for lr in task.sweep)} |\n|---|" + "---|" * len(task.sweep)
+    )
     for setup in (REFERENCE, MICRO):
         found = [results.get(key(name, setup, lr, 0)) for lr in task.sweep]
         cells = [f"{run['losses'][-1]:.3f}" if run else "-" for run in found]

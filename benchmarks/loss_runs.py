@@ -118,7 +118,9 @@ def train(task: Task, setup: str, lr: float, seed: int) -> dict[str, object]:
     optimizer = contender.build(weights, lr=lr, weight_decay=0.01)
 
     def factor(step: int) -> float:
-        return min(10 * (step + 1) / task.steps, 0.55 + 0.45 * math.cos(math.pi * step / task.steps))
+        return min(
+            10 * (step + 1) / task.steps, 0.55 + 0.45 * math.cos(math.pi * step / task.steps)
+        )
 
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
     fixed, batches = torch.Generator().manual_seed(1000), torch.Generator().manual_seed(seed)

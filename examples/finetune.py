@@ -1,6 +1,6 @@
 """Fine-tune a Hugging Face language model on a text file.
 
-    python examples/finetune.py book.txt --state-bits 8 --output tuned
+python examples/finetune.py book.txt --state-bits 8 --output tuned
 """
 
 import argparse

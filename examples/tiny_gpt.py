@@ -15,7 +15,9 @@ def python_source() -> tuple[Tensor, Tensor]:
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     parts = [[file for i, file in enumerate(files) if (i % 10 == 0) == held] for held in (0, 1)]
     train, validation = (bytearray().join(map(Path.read_bytes, part)) for part in parts)
-    return torch.frombuffer(train, dtype=torch.uint8), torch.frombuffer(validation, dtype=torch.uint8)
+    return torch.frombuffer(train, dtype=torch.uint8), torch.frombuffer(
+        validation, dtype=torch.uint8
+    )
 
 
 def sample(tokens: Tensor, rows: int, length: int, generator: torch.Generator) -> Tensor:

@@ -1,8 +1,9 @@
 """Adam optimizers for PyTorch that are fast, small, and right in every combination."""
 
 from surestep.optimizers.adam import Adam, AdamW
+from surestep.optimizers.micro_adam import MicroAdam
 from surestep.planning.planner import FallbackWarning
 from surestep.report import describe
 
 __version__ = "0.1.0"
-__all__ = ["Adam", "AdamW", "FallbackWarning", "describe"]
+__all__ = ["Adam", "AdamW", "FallbackWarning", "MicroAdam", "describe"]

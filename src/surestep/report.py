@@ -121,4 +121,6 @@ def _row(request: slots.Request, entry: Entry, keeper: Keeper, bits: int | None)
     elif route.stages_weight or route.stages_grad:
         which = "weight" if route.stages_weight else "gradient"
         notes.append(f"the {which}'s strides need a copy through scratch")
-    return ParameterReport(*facts, form.name, form.nbytes(layout), route.choice.name, "; ".join(notes))
+    return ParameterReport(
+        *facts, form.name, form.nbytes(layout), route.choice.name, "; ".join(notes)
+    )

@@ -19,6 +19,7 @@ WEIGHT, GRAD, STEP, FIRST_BUFFER = range(4)
 # The columns of the hyperparameter table. Each optimizer gives the last two its own meaning.
 LR, BETA1, BETA2, EPS, WEIGHT_DECAY = range(5)
 MAXIMIZE, DECOUPLED = 5, 6
+ALPHA = 5
 HYPER_COLUMNS = 7
 
 

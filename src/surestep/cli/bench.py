@@ -102,7 +102,10 @@ def measure(
             continue
         size = contenders.state_bytes(optimizer)
         row.state_bytes_per_parameter = size / count
-        steps[row.optimizer], traffic[row.optimizer] = optimizer.step, floor.step_bytes(params, size)
+        steps[row.optimizer], traffic[row.optimizer] = (
+            optimizer.step,
+            floor.step_bytes(params, size),
+        )
 
     steps[_FLOOR], streamed = floor.streaming_loop(params)
     label = f"{name}, {result.dtype}: timing"

@@ -47,8 +47,9 @@ def adamw(bits: int) -> Contender:
     return Contender(f"surestep {bits}-bit", "surestep:AdamW", {"state_bits": bits})
 
 
+MICRO_ADAM = Contender("surestep MicroAdam", "surestep:MicroAdam")
 OURS = {
-    torch.float32: (adamw(32), adamw(8)),
+    torch.float32: (adamw(32), adamw(8), MICRO_ADAM),
     torch.bfloat16: (adamw(16), adamw(8), adamw(4)),
 }
 """For each dtype of the weights. The first of each is the default format."""

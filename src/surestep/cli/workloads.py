@@ -21,7 +21,11 @@ def _resnet50() -> list[Shape]:
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
         convolutions.append((4 * width, channels, 1, 1))
         for _ in range(blocks):
-            convolutions += [(width, channels, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1)]
+            convolutions += [
+                (width, channels, 1, 1),
+                (width, width, 3, 3),
+                (4 * width, width, 1, 1),
+            ]
             channels = 4 * width
     with_norms = [shape for conv in convolutions for shape in (conv, conv[:1], conv[:1])]
     return [*with_norms, (1000, 2048), (1000,)]

@@ -188,7 +188,9 @@ class FusedOptimizer(Optimizer):
         for saved, live, own_options in zip(state_dict["param_groups"], self.param_groups, own):
             try:
                 if missing := {"lr", "betas", "eps", "weight_decay"} - saved.keys():
-                    raise ValueError(f"a group lacks {sorted(missing)}, so it is another optimizer's.")
+                    raise ValueError(
+                        f"a group lacks {sorted(missing)}, so it is another optimizer's."
+                    )
                 group = self._loaded_group(saved, live)
                 self._check_group(group, own_options, scheduled=True)
             except ValueError as error:

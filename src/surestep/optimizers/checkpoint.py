@@ -79,7 +79,9 @@ def checked_entries(
                 f"in the state of {request.label}, {error}. Check that it was saved whole, "
                 "from the same model and the same kind of optimizer."
             ) from None
-    strays = [key for key, value in others.items() if isinstance(value, Mapping) and "step" in value]
+    strays = [
+        key for key, value in others.items() if isinstance(value, Mapping) and "step" in value
+    ]
     if strays:
         raise refusal(f"it has state for {strays[0]!r}, which is in none of its parameter groups.")
     return entries, others

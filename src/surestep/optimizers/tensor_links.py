@@ -22,12 +22,13 @@ _FIELDS: tuple[Field, ...] = (
     ("betas", 1),
     ("eps", None),
     ("weight_decay", None),
+    ("alpha", None),
 )
 
 
 def _get(group: Group, where: Field) -> Any:
     key, index = where
-    return group[key] if index is None else group[key][index]
+    return group.get(key) if index is None else group[key][index]
 
 
 def _set(group: Group, where: Field, value: Any) -> None:

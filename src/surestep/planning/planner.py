@@ -115,7 +115,9 @@ class Planner:
         places = {id(param): place for place, param in enumerate(state)}
         return [
             make_batch(
-                [checked[i] for i in indices], indices, [places[id(requests[i].param)] for i in indices]
+                [checked[i] for i in indices],
+                indices,
+                [places[id(requests[i].param)] for i in indices],
             )
             for _, indices in sorted(members.items(), key=lambda item: item[0][0])
         ]

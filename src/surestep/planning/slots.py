@@ -120,7 +120,9 @@ def inspect(request: Request, weight: Tensor, grad: Tensor, entry: Entry, keeper
         ready = keeper.is_ready(entry, request.format, layout, weight.device)
         if not ready and not keeper.keys.isdisjoint(entry):
             entry = {
-                key: shards.own_part(request.param, key, value) if shards.is_dtensor(value) else value
+                key: shards.own_part(request.param, key, value)
+                if shards.is_dtensor(value)
+                else value
                 for key, value in entry.items()
             }
             keeper.check(entry, request.format, layout.shape)
@@ -129,7 +131,9 @@ def inspect(request: Request, weight: Tensor, grad: Tensor, entry: Entry, keeper
             f"The optimizer state of {request.label} does not fit it: {error}. Mend that "
             "entry of optimizer.state, or delete it to start this parameter afresh."
         ) from None
-    return Slot(request, weight, grad, entry, layout, route(request, weight, grad, layout), not ready)
+    return Slot(
+        request, weight, grad, entry, layout, route(request, weight, grad, layout), not ready
+    )
 
 
 def make_state(slot: Slot, keeper: Keeper) -> Entry:

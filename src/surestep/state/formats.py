@@ -1,5 +1,6 @@
 """State formats: which tensors hold a parameter's state, and how many bytes each takes."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -29,6 +30,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 SCALES = "scales"
 RESIDUAL = "weight_residual"
 ORDER = "memory_order"
+MICRO_KEYS = INDICES, VALUES, ERROR, BOUNDS = "indices", "values", "error", "error_bounds"
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,39 @@ class AdamFormat(Format):
         return [*codes, Buffer(SCALES, SCALE_DTYPES[self.bits], len(codes), padded=True)]
 
 
+@dataclass(frozen=True)
+class MicroFormat(Format):
+    """MicroAdam's ring of sparse gradients, and its 4-bit error."""
+
+    window: int
+    density: float
+    quant_block: int
+
+    block: ClassVar[int] = 1024
+    """Small blocks train better, and all of a block's work stays in the first-level cache."""
+
+    @property
+    def name(self) -> str:
+        return f"window {self.window} x {self.keep}" + " + residual" * self.compensated
+
+    @property
+    def keep(self) -> int:
+        """How many entries of a whole block enter the ring at each step."""
+        return math.ceil(self.density * self.block)
+
+    def _own_buffers(self) -> list[Buffer]:
+        return [
+            Buffer(INDICES, torch.int16, self.window * self.keep, padded=True),
+            Buffer(VALUES, torch.bfloat16, self.window * self.keep, padded=True),
+            Buffer(ERROR, torch.uint8, self.block // 2, padded=True),
+            Buffer(BOUNDS, torch.bfloat16, 2 * self.block // self.quant_block, padded=True),
+        ]
+
+
+SMALLEST_QUANT_BLOCK = 16
+SMALLEST_RANGE = 2.0**-100
+"""Error blocks with a narrower range count as constant, so that its inverse is finite."""
+
 SCALE_DTYPES = {8: torch.uint8, 4: torch.bfloat16}
 
 
@@ -162,3 +197,13 @@ def adam_format(
 
 
 _adam_format = cache(AdamFormat)
+
+
+@cache
+def micro_format(
+    dtype: torch.dtype, weight_rounding: str, window: int, density: float, quant_block_size: int
+) -> MicroFormat:
+    """Choose MicroAdam's format. `quant_block_size` is an upper bound."""
+    quant_block = min(1 << (quant_block_size.bit_length() - 1), MicroFormat.block)
+    compensated = is_compensated(dtype, weight_rounding)
+    return MicroFormat(compensated, dtype.is_complex, window, density, quant_block)

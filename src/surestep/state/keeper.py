@@ -76,6 +76,8 @@ class Keeper(ABC):
     """Every key that this optimizer's state may have, in any format and form."""
     shaped_keys: ClassVar[frozenset[str]] = frozenset((RESIDUAL,))
     """The keys that are saved in the parameter's shape."""
+    local_keys: ClassVar[frozenset[str]] = frozenset()
+    """The keys that are saved as they are, and so fit only the shard that they were made for."""
 
     def required_keys(self, form: Format) -> list[str]:
         """Return the keys that a checkpoint must have."""
@@ -146,7 +148,9 @@ class Keeper(ABC):
 
     def save(self, entry: Entry, shape: Dims, device: torch.device | None) -> Entry:
         """Return the saved form, on `device` if given. It shares memory with `entry` if it can."""
-        saved = {key: value for key, value in entry.items() if key == "step" or key not in self.keys}
+        saved = {
+            key: value for key, value in entry.items() if key == "step" or key not in self.keys
+        }
         saved.update(self._save(entry, shape, device))
         if RESIDUAL in entry:
             saved[RESIDUAL] = _saved_residual(entry, shape, device)

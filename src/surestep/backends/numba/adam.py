@@ -4,7 +4,18 @@ from surestep.backends import contract
 from surestep.backends.numba.codecs import CODECS, Unsigned4
 from surestep.backends.numba.driver import Work
 from surestep.backends.numba.halves import tame
-from surestep.backends.numba.simd import F64, I32, I64, Function, Stash, Value, fma, maximum, minimum, select
+from surestep.backends.numba.simd import (
+    F64,
+    I32,
+    I64,
+    Function,
+    Stash,
+    Value,
+    fma,
+    maximum,
+    minimum,
+    select,
+)
 from surestep.state.codecs import RATIO_LIMIT
 from surestep.state.formats import BLOCK, SCALES, AdamFormat
 

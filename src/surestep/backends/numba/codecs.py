@@ -154,11 +154,17 @@ class _FourBit(Plain):
         return select(largest > 0.0, self.top / largest, largest.constant(0.0))
 
 
-def _packed(levels: list[Value]) -> Value:
+def pack_nibbles(levels: list[Value]) -> Value:
     """Return the whole parts of floats, two a byte, as low + 16 * high modulo 256."""
     codes = concatenate([level.to(I32) for level in levels])
     low, high = codes.shuffle(range(BLOCK // 2)), codes.shuffle(range(BLOCK // 2, BLOCK))
     return (low + (high << 4)).to(I8)
+
+
+def load_nibbles(codes: Array, offset: int) -> Value:
+    half, offset = divmod(offset, BLOCK // 2)
+    packed = codes.load(offset).to(I32)
+    return packed >> 4 if half else packed & 15
 
 
 class Signed4(_FourBit):
@@ -181,7 +187,7 @@ class Signed4(_FourBit):
             x = abs(value) * stretch
             level = minimum(x.sqrt(), x).view(I32) | (value.view(I32) & SIGN)
             levels.append(level.view(F32) + noise.fraction_plus(3))
-        codes[0] = _packed(levels) ^ 0x88
+        codes[0] = pack_nibbles(levels) ^ 0x88
 
 
 class Unsigned4(_FourBit):
@@ -189,9 +195,7 @@ class Unsigned4(_FourBit):
 
     def load_root(self, offset: int) -> Value:
         """Return sqrt(load(offset))."""
-        half, offset = divmod(offset, BLOCK // 2)
-        codes = self.codes.load(offset).to(I32)
-        level = (codes >> 4 if half else codes & 15).to(F32) + 1.0
+        level = load_nibbles(self.codes, offset).to(F32) + 1.0
         return level * level
 
     def load(self, offset: int) -> Value:
@@ -209,7 +213,7 @@ class Unsigned4(_FourBit):
             maximum((root * stretch).sqrt() + noise.fraction_plus(0), 2.0)
             for root, noise in zip(roots, block_noise(block_hash))
         ]
-        codes[0] = _packed(levels) - 0x22
+        codes[0] = pack_nibbles(levels) - 0x22
 
 
 CODECS: dict[int, tuple[type[Plain], ...]] = {

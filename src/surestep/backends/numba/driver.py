@@ -47,7 +47,9 @@ class Work:
     noise: SpanNoise
 
     def __post_init__(self) -> None:
-        self.weights = halves.Weights(self.variant, self.arrays["weight"], self.arrays.get(RESIDUAL))
+        self.weights = halves.Weights(
+            self.variant, self.arrays["weight"], self.arrays.get(RESIDUAL)
+        )
 
     def narrow(self, *values: Value) -> list[Value]:
         """Convert values to the precision of the arithmetic."""

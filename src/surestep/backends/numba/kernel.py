@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from surestep.backends.contract import Addresses, Hyper, Span, UnavailableError, Variant
-from surestep.backends.numba import adam, driver, threads
+from surestep.backends.numba import adam, driver, micro_adam, threads
 from surestep.backends.numba.compiler import Compiled
-from surestep.state.formats import AdamFormat, Format
+from surestep.state.formats import AdamFormat, Format, MicroFormat
 
-_RULES: dict[type[Format], driver.Rule] = {AdamFormat: adam.update}
+_RULES: dict[type[Format], driver.Rule] = {AdamFormat: adam.update, MicroFormat: micro_adam.update}
 
 # Long tasks keep the prefetchers busy, and a hundred or so of them keep the threads level.
 _SHORTEST_TASK, _LONGEST_TASK, _TASKS_WANTED = 2**13, 2**17, 128

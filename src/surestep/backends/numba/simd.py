@@ -127,7 +127,9 @@ class Value:
             name = "sitofp" if not self.is_float else "fpext" if element == F64 else "fptrunc"
         elif self.is_float:
             # Out of range the result is arbitrary, and freezing keeps it from being undefined.
-            return self.new(_Freeze.of(self.builder, self.builder.fptosi(self.ref, self._like(element))))
+            return self.new(
+                _Freeze.of(self.builder, self.builder.fptosi(self.ref, self._like(element)))
+            )
         elif element.width < self.element.width:
             name = "trunc"
         else:
@@ -304,6 +306,13 @@ class Function:
         with self.repeat_while(lambda: index.value < stop):
             yield index.value
             index.value += step
+
+    def true_lanes(self, conditions: Value) -> Iterator[Value]:
+        """Loop over the indices of the true lanes among 64."""
+        mask = Variable(self, conditions.new(self.builder.bitcast(conditions.ref, I64)))
+        with self.repeat_while(lambda: mask.value.equals(0) ^ 1):
+            yield conditions.new(self.builder.cttz(mask.value.ref, I1(0)))
+            mask.value &= mask.value - 1
 
 
 class Stash:

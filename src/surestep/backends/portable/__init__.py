@@ -5,11 +5,14 @@ from collections.abc import Callable
 from torch import Tensor
 
 from surestep.backends.contract import Span, Variant
-from surestep.backends.portable import adam
+from surestep.backends.portable import adam, micro_adam
 from surestep.backends.portable.driver import Work
-from surestep.state.formats import AdamFormat, Format
+from surestep.state.formats import AdamFormat, Format, MicroFormat
 
-_RULES: dict[type[Format], Callable[[Work], None]] = {AdamFormat: adam.update}
+_RULES: dict[type[Format], Callable[[Work], None]] = {
+    AdamFormat: adam.update,
+    MicroFormat: micro_adam.update,
+}
 
 
 def update(

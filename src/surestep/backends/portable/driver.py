@@ -49,7 +49,9 @@ class Work:
         parts = self.variant.format.block // BLOCK
         first = np.asarray(self._spans.noise_block)[self._owner] + self._index * parts
         key = self.column(np.asarray(self._spans.noise_key)[self._owner].astype(np.int32))
-        blocks = self.column(first.astype(np.int32)) + torch.arange(parts, device=self._device).int()
+        blocks = (
+            self.column(first.astype(np.int32)) + torch.arange(parts, device=self._device).int()
+        )
         return noise.block_noise(key, self.step.to(torch.int32), blocks).flatten(1)
 
     def narrow(self, *values: Tensor) -> list[Tensor]:

@@ -1,0 +1,166 @@
+"""MicroAdam's update rule for the CPU. A block is read once, and worked on in scratch."""
+
+import torch
+
+from surestep.backends import contract
+from surestep.backends.numba import halves
+from surestep.backends.numba.codecs import load_nibbles, pack_nibbles
+from surestep.backends.numba.driver import Work
+from surestep.backends.numba.selection import Selection
+from surestep.backends.numba.simd import (
+    F32,
+    F64,
+    I16,
+    I32,
+    I64,
+    LANES,
+    Array,
+    Function,
+    Value,
+    Variable,
+    fma,
+    maximum,
+    minimum,
+    select,
+)
+from surestep.state.formats import (
+    BLOCK,
+    BOUNDS,
+    ERROR,
+    INDICES,
+    SMALLEST_RANGE,
+    VALUES,
+    MicroFormat,
+)
+
+
+def update(function: Function, work: Work) -> None:
+    """Emit the code that takes one step on `work`."""
+    form, hyper = work.variant.format, work.hyper
+    assert isinstance(form, MicroFormat)
+    lr, alpha, eps = hyper[contract.LR], hyper[contract.ALPHA], hyper[contract.EPS].to(F32)
+    decay, descent = work.narrow(1.0 - lr * hyper[contract.WEIGHT_DECAY], -lr)
+    betas = hyper[contract.BETA1], hyper[contract.BETA2]
+    shares = [(1.0 - beta) / (1.0 - beta.intrinsic("pow", work.step)) for beta in betas]
+    newest = (work.step.to(I64) - 1) % form.window
+    keep = (work.block_length.to(F64) * form.density).intrinsic("ceil").to(I32)
+    a, m, v = (function.scratch(F32, form.block) for _ in range(3))
+
+    for block in function.loop(0, work.blocks):
+        first = block * form.block
+        error = _Error(function, form, work.block_of(ERROR, block), work.block_of(BOUNDS, block))
+        ring = _Ring(function, form, work.block_of(INDICES, block), work.block_of(VALUES, block))
+
+        selection = Selection(function, form.block, form.keep)
+        for run in function.loop(0, form.block, BLOCK):
+            for offset in range(0, BLOCK, LANES):
+                at = run + offset
+                x = work.gradient(first + at).to(F32) + error.load(run, offset)
+                is_real = keep.vector(range(LANES)) < (work.block_length - at).to(I32)
+                a[at] = x = select(is_real, x, x.constant(0.0))
+                selection.observe(at, x)
+
+        ring.clear(newest)
+        for rank, position in selection.largest(a, keep):
+            ring.put(newest, rank, position, a[position])
+            a[position] = eps.constant(0.0)
+        ring.sum_into(m, v, newest, shares, betas)
+
+        for part in function.loop(0, form.block // BLOCK):
+            for offset, noise in work.noise.vectors(first // BLOCK + part):
+                at = part * BLOCK + offset
+                denominator = v.load(at).sqrt() + eps
+                direction = select(denominator.equals(0.0), 0.0, m.load(at) / denominator)
+                [direction] = work.narrow(fma(a.load(at), alpha.to(F32), direction))
+                w = fma(direction, descent, work.weights.load(first + at) * decay)
+                work.weights.store(first + at, w, noise)
+                a[at] = a.load(at) * (1.0 - alpha).to(F32)
+
+        # Padding repeats the last real element, so it moves neither bound.
+        for position in function.loop(work.block_length, form.block):
+            a[position] = a[work.block_length - 1]
+        error.store(a)
+
+
+class _Ring:
+    """One block's positions and values from the last steps."""
+
+    def __init__(
+        self, function: Function, form: MicroFormat, indices: Array, values: Array
+    ) -> None:
+        self._function, self._form, self._indices, self._values = function, form, indices, values
+
+    def clear(self, slot: Value) -> None:
+        for array in (self._indices, self._values):
+            self._function.zero_bytes((array + slot * self._form.keep).address, 2 * self._form.keep)
+
+    def put(self, slot: Value, rank: Value, position: Value, value: Value) -> None:
+        place = slot * self._form.keep + rank.to(I64)
+        self._indices[place] = position.to(I16)
+        self._values[place] = halves.round_nearest(value, torch.bfloat16)
+
+    def sum_into(
+        self, m: Array, v: Array, newest: Value, shares: list[Value], betas: tuple[Value, Value]
+    ) -> None:
+        """Write the block's bias-corrected first and second moments."""
+        function, form = self._function, self._form
+        for moment in (m, v):
+            function.zero_bytes(moment.address, 4 * form.block)
+        share1, share2 = (Variable(function, share) for share in shares)
+        for age in function.loop(0, form.window):
+            start = (newest + form.window - age) % form.window * form.keep
+            for place in function.loop(start, start + form.keep):
+                # The mask keeps an index that was edited after its check inside the scratch.
+                at = self._indices[place] & (form.block - 1)
+                value = halves.widen(self._values[place], torch.bfloat16)
+                m[at] = fma(value, share1.value.to(F32), m[at])
+                v[at] = fma(value * share2.value.to(F32), value, v[at])
+            share1.value *= betas[0]
+            share2.value *= betas[1]
+
+
+class _Error:
+    """One block's 4-bit error, uniform between the bounds of each quantisation block."""
+
+    def __init__(self, function: Function, form: MicroFormat, codes: Array, bounds: Array) -> None:
+        self._function, self._form, self._codes, self._bounds = function, form, codes, bounds
+        self._count = form.block // form.quant_block
+        self._low, self._factor = (function.scratch(F32, self._count) for _ in range(2))
+        for index in function.loop(0, self._count):
+            self._factor[index] = self._read_bounds(index) * (1 / 15)
+
+    def _read_bounds(self, index: Value) -> Value:
+        """Note the lower bound, and return the range."""
+        low, high = (halves.widen(self._bounds[2 * index + i], torch.bfloat16) for i in (0, 1))
+        self._low[index] = low
+        return high - low
+
+    def load(self, run: Value, offset: int) -> Value:
+        index = (run + offset) // self._form.quant_block
+        codes = load_nibbles(self._codes + run // 2, offset).to(F32)
+        # Not fused: one different bit here could make two backends select different entries.
+        return codes * self._factor[index] + self._low[index]
+
+    def store(self, a: Array) -> None:
+        function, size = self._function, self._form.quant_block
+        for index in function.loop(0, self._count):
+            x = a.load(index * size)
+            low, high, poison = (Variable(function, start) for start in (x, x, x.constant(0.0)))
+            for at in function.loop(index * size, (index + 1) * size, LANES):
+                x = a.load(at)
+                low.value, high.value = minimum(low.value, x), maximum(high.value, x)
+                poison.value = (poison.value.view(I32) | (x - x).view(I32)).view(F32)
+            nan_unless_finite = poison.value.reduce(Value.__add__)
+            for i, bound in enumerate((low.value.reduce(minimum), high.value.reduce(maximum))):
+                rounded = halves.round_nearest(bound + nan_unless_finite, torch.bfloat16)
+                self._bounds[2 * index + i] = rounded
+            span = self._read_bounds(index)
+            self._factor[index] = select(span > SMALLEST_RANGE, 15.0 / span, span.constant(0.0))
+
+        for run in function.loop(0, self._form.block, BLOCK):
+            levels = []
+            for offset in range(0, BLOCK, LANES):
+                index = (run + offset) // size
+                level = (a.load(run + offset) - self._low[index]) * self._factor[index] + 0.5
+                levels.append(minimum(select(level > 0.0, level, level.constant(0.0)), 15.0))
+            self._codes[run // 2] = pack_nibbles(levels)

@@ -1,0 +1,82 @@
+"""MicroAdam's update rule (Modoranu et al., arXiv 2405.15593), one block a row."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surestep.backends.portable.driver import Work
+from surestep.state import halves
+from surestep.state.codecs import pack_nibbles, unpack_nibbles
+from surestep.state.formats import (
+    BLOCK,
+    BOUNDS,
+    ERROR,
+    INDICES,
+    SMALLEST_RANGE,
+    VALUES,
+    MicroFormat,
+)
+
+
+def update(work: Work) -> None:
+    form = work.variant.format
+    assert isinstance(form, MicroFormat)
+    lr, beta1, beta2, eps, weight_decay, alpha, _ = work.hyper
+    decay, step_size = work.narrow(1 - lr * weight_decay, lr)
+    share1, share2 = ((1 - beta) / (1 - beta**work.step) for beta in (beta1, beta2))
+
+    lengths = work.column(work.block_lengths)
+    is_real = torch.arange(form.block, device=lengths.device) < lengths
+    a = (work.arrays["grad"].float() + _load_error(work, form)).where(is_real, 0.0)
+
+    indices, values = (work.arrays[key].view(len(a), form.window, -1) for key in (INDICES, VALUES))
+    rows, newest = torch.arange(len(a), device=a.device), work.step.long().view(-1) - 1
+    chosen, taken, error = _take_largest(work, form, a)
+    indices[rows, newest % form.window] = chosen.to(torch.int16)
+    values[rows, newest % form.window] = halves.round_nearest(taken, torch.bfloat16)
+
+    m, v = torch.zeros_like(a), torch.zeros_like(a)
+    for age in range(form.window):
+        slot = (newest - age) % form.window
+        at, value = indices[rows, slot].long() & (form.block - 1), values[rows, slot].float()
+        m.scatter_add_(1, at, (share1 * beta1**age).float() * value)
+        v.scatter_add_(1, at, (share2 * beta2**age).float() * value * value)
+    denominator = v.sqrt() + eps.float()
+    direction = (m / denominator).where(denominator != 0, 0.0) + alpha.float() * error
+
+    work.store_weights(decay * work.load_weights() - step_size * direction)
+    # Padding repeats the last real element, so it moves neither bound.
+    error = error.where(is_real, error.gather(1, lengths - 1))
+    _store_error(work, form, (1 - alpha).float() * error)
+
+
+def _take_largest(work: Work, form: MicroFormat, a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the positions and values of each row's largest entries, and the row without them.
+
+    They come largest first, and the lower position wins a tie. A partial block keeps fewer, and
+    fills the other places with the value 0 at position 0.
+    """
+    keys = (halves.bits(a) & halves.MAGNITUDE).long() * form.block
+    chosen = keys.sub_(torch.arange(form.block, device=a.device)).topk(form.keep).indices
+    keep = work.column(np.ceil(form.density * work.block_lengths).astype(np.int64))
+    is_kept = torch.arange(form.keep, device=a.device) < keep
+    found = a.gather(1, chosen)
+    rest = a.scatter(1, chosen, found.masked_fill(is_kept, 0.0))
+    return chosen * is_kept, found.where(is_kept, 0.0), rest
+
+
+def _load_error(work: Work, form: MicroFormat) -> Tensor:
+    codes = unpack_nibbles(work.arrays[ERROR].view(-1, BLOCK // 2)).view(-1, form.quant_block)
+    low, high = work.arrays[BOUNDS].view(-1, 2).float().split(1, dim=1)
+    return (low + codes * ((high - low) * (1 / 15))).view(-1, form.block)
+
+
+def _store_error(work: Work, form: MicroFormat, error: Tensor) -> None:
+    error = error.view(-1, form.quant_block)
+    nan_unless_finite = (error * 0).sum(1, keepdim=True).abs()
+    bounds = torch.cat(error.aminmax(dim=1, keepdim=True), dim=1) + nan_unless_finite
+    work.arrays[BOUNDS] = halves.round_nearest(bounds, torch.bfloat16)
+    low, high = work.arrays[BOUNDS].float().split(1, dim=1)
+    stretch = (torch.full_like(low, 15) / (high - low)).where(high - low > SMALLEST_RANGE, 0.0)
+    codes = ((error - low) * stretch + 0.5).nan_to_num(0.0).clamp(0, 15).to(torch.int32)
+    work.arrays[ERROR] = pack_nibbles(codes.view(-1, BLOCK))

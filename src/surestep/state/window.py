@@ -1,0 +1,45 @@
+"""MicroAdam's state. It is saved as it is, integers included."""
+
+import torch
+from torch import Tensor
+
+from surestep.state.formats import INDICES, MICRO_KEYS, ORDER, Format
+from surestep.state.keeper import Entry, Keeper, StateError, check_tensor, recorded_layout
+from surestep.state.layout import Dims, Layout
+
+FORMAT_VERSION = 1
+"""Saved in each group. Raise it, and migrate in `MicroAdam._loaded_group`, if the state changes."""
+
+
+class MicroKeeper(Keeper):
+    keys = Keeper.keys | {*MICRO_KEYS}
+    local_keys = frozenset(MICRO_KEYS)
+
+    def layout(self, entry: Entry, weight: Tensor) -> Layout:
+        # The ring cannot be cut into other blocks. So the state keeps its order, and a weight
+        # that has changed its own is staged.
+        return (
+            recorded_layout(entry, tuple(weight.shape)) if INDICES in entry else Layout.of(weight)
+        )
+
+    def _check(self, entry: Entry, form: Format, shape: Dims) -> None:
+        layout = recorded_layout(entry, shape)
+        for buffer in form.buffers:
+            if buffer.key in MICRO_KEYS:
+                check_tensor(entry, buffer.key, form.shape(buffer, layout), buffer.dtype)
+        indices, count = entry[INDICES], form.count(layout)
+        if count:
+            lowest, highest = indices.aminmax()
+            in_last_block = indices[-form.buffers[0].per_block :].max()
+            if lowest < 0 or highest >= form.block or in_last_block > (count - 1) % form.block:
+                raise StateError(f"'{INDICES}' holds positions outside their blocks")
+
+    def _fill(self, live: Entry, entry: Entry, form: Format, layout: Layout) -> None:
+        for key in MICRO_KEYS:
+            live[key].copy_(entry[key])
+
+    def _save(self, entry: Entry, shape: Dims, device: torch.device | None) -> Entry:
+        saved = {key: entry[key].to(device) for key in MICRO_KEYS if key in entry}
+        if ORDER in entry:
+            saved[ORDER] = entry[ORDER].to(saved[INDICES].device)
+        return saved

@@ -1,0 +1,66 @@
+import os
+import platform
+import re
+
+import pytest
+import torch
+from torch.nn import Parameter
+
+import surestep
+from surestep.backends.numba import threads
+from tests.support import ROOT, assert_identical, run_python, snapshot, train
+
+x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
+
+
+def recorded_launches(monkeypatch):
+    counts, run = [], threads.run
+    monkeypatch.setattr(threads, "run", lambda *args: (counts.append(args[2]), run(*args)))
+    return counts
+
+
+def test_many_groups_take_one_launch_on_torchs_number_of_threads(monkeypatch, set_threads):
+    params = [Parameter(torch.ones(8192)) for _ in range(448)]
+    groups = [{"params": params[i::224], "lr": torch.tensor(i / 1e4)} for i in range(224)]
+    optimizer, counts = surestep.AdamW(groups), recorded_launches(monkeypatch)
+    for count in (1, 3):
+        set_threads(count)
+        train(optimizer, steps=1)
+    assert counts == [1, 3]
+
+
+def test_the_thread_pool_gives_the_same_bits_as_openmp(setup, monkeypatch, set_threads):
+    set_threads(3)
+    openmp, pool = (setup.build(setup.params(shapes=[(500, 301)])) for _ in range(2))
+    train(openmp)
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    train(pool)
+    assert_identical(snapshot(pool), snapshot(openmp))
+
+
+@x86
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="needs AVX2")
+def test_the_kernels_are_vectorised(setup):
+    optimizer = setup.build(setup.params(shapes=[(4096,)]))
+    train(optimizer, steps=1)
+    [batch] = optimizer._planner._batches
+    assembly = batch.route.choice.kernel.compiled.assembly()
+    assert re.search(r"vsqrtps.*%[yz]mm", assembly)
+    assert re.search(r"vdivps.*%[yz]mm", assembly)
+
+
+@x86
+def test_the_kernels_are_right_on_a_cpu_without_avx():
+    tests = ROOT / "tests/backends/test_agreement.py"
+    cpu = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "", "SURESTEP_TEST_ALL": ""}
+    assert " passed" in run_python("-m", "pytest", "-q", tests, "-k", "numba", **cpu)
+
+
+def test_compiling_writes_no_file(tmp_path):
+    script = (
+        "import torch, surestep\np = torch.ones(3, requires_grad=True)\np.grad = p.detach() * 2\n"
+    )
+    script += "surestep.Adam([p], lr=0.5, backend='numba').step()\nprint(p.tolist())"
+    folders = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(tmp_path))
+    assert run_python("-c", script, **folders) == "[0.5, 0.5, 0.5]\n"
+    assert not os.listdir(tmp_path)

@@ -1,0 +1,53 @@
+import json
+import math
+
+import pytest
+import torch
+
+from surestep.cli import contenders, timing
+from surestep.cli.main import main
+from surestep.cli.workloads import WORKLOADS
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors", "parameters"),
+    [("distilgpt2", 76, 81_912_576), ("lora", 448, 448 * 8192), ("resnet50", 161, 25_557_032)],
+)
+def test_the_workloads_have_the_real_models_sizes(name, tensors, parameters):
+    shapes = WORKLOADS[name].shapes
+    assert (len(shapes), sum(map(math.prod, shapes))) == (tensors, parameters)
+
+
+def test_json_has_a_row_for_each_optimizer_and_a_failing_peer_is_reported(capsys, monkeypatch):
+    broken = contenders.Contender("broken peer", "torch.optim:AdamW", {"eps": -1})
+    absent = contenders.Contender("absent peer", "no_such_package:Adam")
+    monkeypatch.setattr(contenders, "PEERS", (broken, absent))
+    assert main(["bench", "--workload=lora-groups", "--rounds=1", "--device=cpu", "--json"]) == 0
+    [result] = json.loads(capsys.readouterr().out)["results"]
+    rows = {row["optimizer"]: row for row in result["rows"]}
+    assert list(rows) == ["torch fused", "surestep 32-bit", "torch default", "broken peer"]
+    assert rows["surestep 32-bit"]["state_bytes_per_parameter"] == 8 + 4 / 8192
+    assert rows["surestep 32-bit"]["step_ms"] > 0
+    assert "Invalid epsilon" in rows["broken peer"]["error"]
+
+
+def test_the_table_names_every_format(capsys):
+    assert main(["bench", "--workload=lora", "--rounds=1", "--device=cpu", "--no-peers"]) == 0
+    output = capsys.readouterr().out
+    for name in ("32-bit", "16-bit", "8-bit", "4-bit", "MicroAdam"):
+        assert f"surestep {name}" in output
+
+
+@pytest.mark.parametrize("argument", ["--rounds=0", "--device=abacus", "--workload=none"])
+def test_bad_arguments_are_usage_errors(argument, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", argument])
+    assert argument.partition("=")[0] in capsys.readouterr().err
+
+
+def test_functions_are_timed_in_turn_and_compared_within_rounds():
+    calls = []
+    functions = {name: lambda name=name: calls.append(name) for name in "ab"}
+    timing.interleave(functions, 3, torch.device("cpu"))
+    assert [sorted(calls[i : i + 2]) for i in (0, 2, 4)] == [["a", "b"]] * 3
+    assert timing.ratio([1, 20, 3], [2, 40, 1]) == 0.5

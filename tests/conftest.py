@@ -1,0 +1,39 @@
+import os
+
+import pytest
+import torch
+
+from tests import support
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=support.TARGETS, ids=str)
+def target(request):
+    """Each backend, on the device where it runs."""
+    return request.param
+
+
+@pytest.fixture(params=support.FAST_TARGETS, ids=str)
+def fast_target(request):
+    """The same, less Triton's interpreter, for tests of many steps or many elements."""
+    return request.param
+
+
+@pytest.fixture(params=support.SETUPS, ids=str)
+def setup(request):
+    """Each optimizer and state format."""
+    return request.param
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

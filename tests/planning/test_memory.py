@@ -1,0 +1,46 @@
+"""Steps, saves and loads need little memory beyond the state."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import Parameter
+
+from tests.support import NUMBA, PORTABLE, train
+
+STATUS = Path("/proc/self/status")
+pytestmark = pytest.mark.skipif(not STATUS.exists(), reason="reads Linux's peak memory")
+
+
+def kilobytes(name):
+    return int(re.search(rf"{name}:\s*(\d+)", STATUS.read_text())[1])
+
+
+def extra_megabytes(action):
+    """Return the peak of resident memory during `action`, over what it leaves behind."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before, result = kilobytes("VmRSS"), action()
+    extra = kilobytes("VmHWM") - max(before, kilobytes("VmRSS"))
+    del result
+    return extra / 1024
+
+
+@pytest.mark.parametrize(("target", "staged"), [(NUMBA, False), (NUMBA, True), (PORTABLE, False)])
+def test_a_step_has_no_full_size_temporary(setup, target, staged):
+    train(setup.build(setup.params(), target), steps=1)
+    param = Parameter(torch.ones(4096, 6144, dtype=setup.dtype))
+    param.grad = torch.ones(6144, 4096, dtype=setup.dtype).t() if staged else torch.ones_like(param)
+    optimizer = setup.build([param], target)
+    assert extra_megabytes(optimizer.step) < 32
+    assert extra_megabytes(optimizer.step) < 32
+
+
+def test_saving_and_loading_have_no_full_size_temporary(setup):
+    param = Parameter(torch.ones(4096, 6144, dtype=setup.dtype))
+    param.grad = torch.ones_like(param)
+    optimizer, other = setup.build([param]), setup.build([param])
+    optimizer.step()
+    assert extra_megabytes(optimizer.state_dict) < 32
+    saved = optimizer.state_dict()
+    assert extra_megabytes(lambda: other.load_state_dict(saved)) < 32

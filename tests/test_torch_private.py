@@ -1,0 +1,42 @@
+"""Each private name of torch's still does what surestep relies on."""
+
+import sys
+
+import pytest
+import torch
+
+from surestep import _torch_private as private
+from surestep.backends.numba import threads
+
+
+def test_the_guard_tells_every_difference_but_the_address():
+    tensor = torch.ones(4, 4, dtype=torch.complex64)
+    matches = private.metadata_guard([tensor])
+    assert matches(tensor.clone())
+    others = [tensor[:2], tensor.t(), tensor.to(torch.complex128), tensor.to("meta"), None]
+    others += [
+        tensor.conj(),
+        torch._neg_view(tensor),
+        tensor.to_sparse(),
+        torch.nn.Parameter(tensor),
+    ]
+    assert [matches(other) for other in others] == [False] * len(others)
+
+
+def test_the_foreach_ops_reach_every_tensor():
+    targets = [torch.zeros(2), torch.zeros(2, 2).t()]
+    private.copy_all(targets, [torch.ones(2), torch.ones(2, 2)])
+    private.increment_all(targets)
+    assert [target.sum().item() for target in targets] == [4, 8]
+
+
+def test_the_version_counts_writes_through_an_alias():
+    tensor = torch.zeros(())
+    before = private.version(tensor)
+    tensor.detach().fill_(0)
+    assert private.version(tensor) > before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other builds have other OpenMP libraries")
+def test_torchs_openmp_team_is_found():
+    assert "OpenMP" in threads.describe()
