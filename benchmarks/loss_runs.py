@@ -86,7 +86,7 @@ TASKS = {
         validation_batches=16,
         lr=3e-3,
         sweep=(1e-3, 3e-3, 1e-2, 3e-2),
-        seeds=3,
+        seeds=5,
     ),
     "finetune": Task(
         "Fine-tuning distilgpt2",

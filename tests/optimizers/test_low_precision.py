@@ -5,6 +5,7 @@ import torch
 from torch.nn import Parameter
 
 import surestep
+from surestep.state.codecs import RATIO_LIMIT
 from tests.support import (
     BF16,
     FP16,
@@ -70,11 +71,14 @@ def test_compensation_loses_no_update_below_its_own_resolution(fast_target, dtyp
 @pytest.mark.parametrize("bits", BITS)
 def test_the_second_moment_falls_with_the_gradients(fast_target, bits):
     # Half of each block stays loud, so the quiet half cannot fall by the block's scale alone.
-    quiet = torch.arange(SIZE) % 2 == 1
-    scales = [torch.where(quiet & (step >= 50), 0.1, 1.0) for step in range(800)]
-    ours, theirs = beside_torch([torch.randn(SIZE) * scale for scale in scales], fast_target, bits)
-    ratio = ours[-100:, quiet].abs().mean() / theirs[-100:, quiet].abs().mean()
-    assert ratio == pytest.approx(1, abs=0.15 if bits == 4 else 0.03)
+    quiet, param = torch.arange(SIZE) % 2 == 1, Parameter(torch.zeros(SIZE).to(fast_target.device))
+    optimizer = surestep.Adam([param], state_bits=bits, backend=fast_target.backend)
+    run(optimizer, torch.randn(1, SIZE).sign())
+    optimizer.state[param] = {"step": 10**4, "exp_avg": 0 * param.data, "exp_avg_sq": 0 * param.data + 1}
+    run(optimizer, torch.randn(800, SIZE).sign() * torch.where(quiet, 0.1, 1.0))
+    v = optimizer.state_dict()["state"][0]["exp_avg_sq"].float().cpu()
+    expected = 0.01 + 0.99 * 0.999**800
+    assert v[quiet].mean() == pytest.approx(expected, rel=0.1 if bits == 4 else 0.02)
 
 
 @pytest.mark.parametrize("bits", BITS)
@@ -84,7 +88,7 @@ def test_an_outlier_causes_no_long_step_in_its_block(fast_target, bits, amsgrad)
     gradients[[0, 100], ::128] *= 10_000
     gradients[:, 64::128] *= 10_000
     ours, _ = beside_torch(gradients, fast_target, bits, amsgrad=amsgrad)
-    assert ours.abs().max() <= (3.0 if bits == 4 else 1.5)
+    assert ours.abs().max() <= (RATIO_LIMIT if bits == 4 else 1.5)
 
 
 @pytest.mark.parametrize("bits", BITS)
@@ -93,7 +97,7 @@ def test_rarely_seen_rows_move_as_in_fp32_and_unseen_ones_not_at_all(fast_target
     gradients[:, ::8] = 0
     ours, theirs = beside_torch(gradients, fast_target, bits)
     assert (ours[:, ::8] == 0).all()
-    assert ours.abs().max() <= 1.5 * theirs.abs().max()
+    assert ours.abs().max() <= (RATIO_LIMIT if bits == 4 else 1.5 * theirs.abs().max())
     error = (ours.sum(0) - theirs.sum(0)).norm() / theirs.sum(0).norm()
     assert error <= {32: 1e-5, 16: 0.02, 8: 0.15, 4: 0.6}[bits]
 

@@ -50,10 +50,10 @@ def test_whatever_is_encoded_survives_the_saved_form(bits, moment):
 
 
 @pytest.mark.parametrize(
-    ("bits", "moment", "bias"), [(8, 0, 2e-3), (8, 1, 2e-3), (4, 0, 0.13), (4, 1, 0.11)]
+    ("bits", "moment", "bias"), [(8, 0, 2e-3), (8, 1, 2e-3), (4, 0, 0.03), (4, 1, 0.11)]
 )
 def test_the_mean_over_the_noise_is_close_to_the_value(bits, moment, bias):
-    # 4-bit codes are rounded among the roots, which lifts the mean between two levels a little.
+    # 4-bit v is rounded among its roots, which lifts the mean between two levels a little.
     values = torch.logspace(0, -2.4, 64)
     values = (values if moment else values * torch.tensor([1, -1]).repeat(32)).expand(2**16, 64)
     codec = CODECS[bits][moment]

@@ -89,8 +89,9 @@ def _normalise(values: Tensor, top: float, noise: Tensor | None) -> tuple[Tensor
     return (values.abs() * stretch).nan_to_num(0.0), scale
 
 
-def _round(level: Tensor, noise: Tensor | None) -> Tensor:
-    return (level + (for_state(noise, 16) + 0.5) * 2.0**-16).floor().to(torch.int32)
+def _uniform(noise: Tensor | None) -> Tensor | float:
+    """Return noise strictly between 0 and 1."""
+    return (for_state(noise, 16) + 0.5) * 2.0**-16
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
@@ -108,8 +109,11 @@ class Signed4:
 
     def encode(self, values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
         x, scale = _normalise(values, 49.0, noise)
-        # Under the first level the root would round up far too often, so there x itself counts.
-        return pack_nibbles(_round(torch.minimum(x.sqrt(), x).copysign(values), noise)), scale
+        # Rounding the plain root would inflate small values. Less u(1 - u), the root reaches the
+        # next code with exactly the probability that makes the mean of the squares x.
+        u = _uniform(noise)
+        level = (x - u * (1 - u)).clamp(min=0).sqrt().copysign(values)
+        return pack_nibbles((level + u).floor().to(torch.int32)), scale
 
     def decode(self, codes: Tensor, scale: Tensor) -> Tensor:
         level = ((unpack_nibbles(codes) ^ 8) - 8).float()
@@ -121,7 +125,10 @@ class Unsigned4:
 
     def encode(self, values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
         x, scale = _normalise(values, 65536.0, noise)
-        return pack_nibbles(_round(x.sqrt().sqrt(), noise).clamp(min=1) - 1), scale
+        # Rounding the root lifts the mean of v a little. That offsets the lift that noise in v
+        # gives to 1 / sqrt(v): steps were 1% too long this way, and 8% with an unbiased v.
+        level = (x.sqrt().sqrt() + _uniform(noise)).floor().to(torch.int32)
+        return pack_nibbles(level.clamp(min=1) - 1), scale
 
     def decode(self, codes: Tensor, scale: Tensor) -> Tensor:
         level = (unpack_nibbles(codes) + 1).float()

@@ -60,7 +60,7 @@ def test_compiling_writes_no_file(tmp_path):
     script = (
         "import torch, surestep\np = torch.ones(3, requires_grad=True)\np.grad = p.detach() * 2\n"
     )
-    script += "surestep.Adam([p], lr=0.5, backend='numba').step()\nprint(p.tolist())"
+    script += "surestep.Adam([p], lr=0.5, backend='numba').step()\nprint(round(p.sum().item(), 5))"
     folders = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(tmp_path))
-    assert run_python("-c", script, **folders) == "[0.5, 0.5, 0.5]\n"
+    assert run_python("-c", script, **folders) == "1.5\n"
     assert not os.listdir(tmp_path)

@@ -1,8 +1,8 @@
 """Loading and storing one block of one moment, as `state.codecs` defines it.
 
 A block is read and written in vectors, named by their offset in the block. A quantised block's
-codes depend on its largest value, so `store` only collects. Then `finish` writes the scale and returns
-what `write` needs to write the codes. Stored values must be tame (see `halves.tame`).
+codes depend on its largest value, so `store` only collects. Then `finish` writes the scale, and
+returns what `write` needs to write the codes. Stored values must be tame (see `halves.tame`).
 """
 
 import math
@@ -20,6 +20,7 @@ from surestep.backends.numba.simd import (
     Array,
     Value,
     concatenate,
+    fma,
     maximum,
     minimum,
     select,
@@ -184,9 +185,10 @@ class Signed4(_FourBit):
         stretch, block_hash, *values = finished
         levels = []
         for value, noise in zip(values, block_noise(block_hash)):
-            x = abs(value) * stretch
-            level = minimum(x.sqrt(), x).view(I32) | (value.view(I32) & SIGN)
-            levels.append(level.view(F32) + noise.fraction_plus(3))
+            u = noise.fraction_plus(3) - 8.0
+            root = maximum(fma(abs(value), stretch, fma(u, u, -u)), 0.0).sqrt()
+            level = (root.view(I32) | (value.view(I32) & SIGN)).view(F32)
+            levels.append(level + noise.fraction_plus(3))
         codes[0] = pack_nibbles(levels) ^ 0x88
 
 
