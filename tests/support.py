@@ -14,6 +14,7 @@ import torch
 from torch.nn import Parameter
 
 import surestep
+from surestep.cli.machine import version_of
 
 ROOT = Path(__file__).parent.parent
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
@@ -28,9 +29,20 @@ class Target:
         return f"{self.backend}-{self.device}"
 
 
-NUMBA, PORTABLE = Target("numba"), Target("portable")
-FAST_TARGETS = [NUMBA, PORTABLE]
-TARGETS = list(FAST_TARGETS)
+def _targets():
+    """Return the backends that can run here. SURESTEP_TEST_DEVICE keeps those of one device."""
+    targets = [NUMBA, PORTABLE]
+    if torch.cuda.is_available():
+        targets += [Target("triton", "cuda"), Target("portable", "cuda")]
+    elif HAS_TRITON:
+        targets.append(INTERPRETER)
+    return [t for t in targets if t.device == os.environ.get("SURESTEP_TEST_DEVICE", t.device)]
+
+
+NUMBA, PORTABLE, INTERPRETER = Target("numba"), Target("portable"), Target("triton")
+HAS_TRITON = (version_of("triton") or "0") >= "3.3"
+TARGETS = _targets()
+FAST_TARGETS = [target for target in TARGETS if target != INTERPRETER]
 KERNEL_TARGETS = [target for target in TARGETS if target.backend != "portable"]
 
 
@@ -66,7 +78,7 @@ SETUPS = [*ADAM_SETUPS, Setup("micro-bf16", surestep.MicroAdam, BF16, {"m": 3})]
 def combinations(**axes):
     """Parametrize `case` over dicts that hold every pair of values, or with `make test-all` all."""
     rows = list(itertools.product(*(range(len(values)) for values in axes.values())))
-    if not os.environ.get("SURESTEP_TEST_ALL"):
+    if rows and not os.environ.get("SURESTEP_TEST_ALL"):
         pairs = {row: set(itertools.combinations(enumerate(row), 2)) for row in rows}
         missing, rows = set().union(*pairs.values()), []
         while missing:
@@ -179,3 +191,6 @@ def run_python(*arguments, timeout=600, **environment):
 
 def needs_torch(version):
     return pytest.mark.skipif(torch.__version__ < version, reason=f"needs torch {version}")
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

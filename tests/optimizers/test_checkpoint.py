@@ -221,3 +221,14 @@ def test_a_checkpoint_of_transposed_shapes_is_refused(setup):
     train(source, optimizer)
     with refused(optimizer, ValueError, r"has shape \(65, 67\), where \(67, 65\)"):
         optimizer.load_state_dict(source.state_dict())
+
+
+def test_a_run_moves_freely_between_the_backends(setup):
+    optimizer = setup.build(setup.params(TARGETS[0]), TARGETS[0])
+    for step, target in enumerate([*TARGETS[1:], TARGETS[0]]):
+        train(optimizer, steps=1, start=step)
+        before, saved = snapshot(optimizer), through_a_file(optimizer.state_dict())
+        params = [Parameter(param.detach().to(target.device)) for param in all_params(optimizer)]
+        optimizer = setup.build(params, target)
+        optimizer.load_state_dict(saved)
+        assert_identical(snapshot(optimizer), before)

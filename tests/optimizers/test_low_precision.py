@@ -74,7 +74,11 @@ def test_the_second_moment_falls_with_the_gradients(fast_target, bits):
     quiet, param = torch.arange(SIZE) % 2 == 1, Parameter(torch.zeros(SIZE).to(fast_target.device))
     optimizer = surestep.Adam([param], state_bits=bits, backend=fast_target.backend)
     run(optimizer, torch.randn(1, SIZE).sign())
-    optimizer.state[param] = {"step": 10**4, "exp_avg": 0 * param.data, "exp_avg_sq": 0 * param.data + 1}
+    optimizer.state[param] = {
+        "step": 10**4,
+        "exp_avg": 0 * param.data,
+        "exp_avg_sq": 0 * param.data + 1,
+    }
     run(optimizer, torch.randn(800, SIZE).sign() * torch.where(quiet, 0.1, 1.0))
     v = optimizer.state_dict()["state"][0]["exp_avg_sq"].float().cpu()
     expected = 0.01 + 0.99 * 0.999**800

@@ -111,6 +111,17 @@ class FusedOptimizer(Optimizer):
                 lambda chosen: self._requests(groups, own, chosen),
             )
 
+    @torch.compiler.disable
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients as torch does."""
+        if set_to_none:
+            super().zero_grad()
+            return
+        # With `fused` or `foreach` torch zeroes a list in one call, which fails on a mix of meshes.
+        for param in _all_params(self.param_groups):
+            if (grad := param.grad) is not None:
+                (grad.requires_grad_(False) if grad.is_leaf else grad.detach_()).zero_()
+
     def _requests(
         self, groups: list[Group], own: list[Options], chosen: Iterable[bool] | None = None
     ) -> list[slots.Request]:
@@ -132,12 +143,13 @@ class FusedOptimizer(Optimizer):
     @torch.compiler.disable
     def state_dict(self) -> StateDict:
         """Return the state as torch does, in a form that does not depend on the backend."""
-        self._options.read(self.param_groups)
+        own = self._options.read(self.param_groups)
         self._links.propagate()
 
         def to_saved_form(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
             with torch.no_grad():
-                return checkpoint.save(state_dict, _all_params(self.param_groups), self._keeper)
+                requests = self._requests(self.param_groups, own)
+                return checkpoint.save(state_dict, requests, self._keeper)
 
         # As the first hook, so that the user's hooks see the saved form.
         with self.register_state_dict_post_hook(to_saved_form, prepend=True):
@@ -174,7 +186,7 @@ class FusedOptimizer(Optimizer):
             with torch.no_grad():
                 self._links.follow_load(old_groups, self.param_groups)
                 for request, entry in entries:
-                    self.state[request.param] = checkpoint.adopt(request, entry, self._keeper)
+                    self.state[request.param] = slots.make_state(request, entry, self._keeper)
 
         with (
             self.register_load_state_dict_pre_hook(take_out),

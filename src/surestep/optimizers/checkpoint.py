@@ -8,10 +8,11 @@ from torch import Tensor
 
 from surestep._torch_private import is_fsdp1_shard
 from surestep.optimizers.options import Group
-from surestep.planning import shards
+from surestep.planning import shards, stacks
 from surestep.planning.slots import Request
-from surestep.state.formats import RESIDUAL, SCALES
+from surestep.state.formats import RESIDUAL, SCALES, SHARD
 from surestep.state.keeper import Entry, Keeper, StateError
+from surestep.state.layout import Layout
 
 StateDict = dict[str, Any]
 
@@ -41,25 +42,44 @@ def _ids(state_dict: StateDict) -> Iterator[Any]:
     return (index for group in state_dict["param_groups"] for index in group["params"])
 
 
-def save(state_dict: StateDict, params: list[Tensor], keeper: Keeper) -> StateDict:
+def save(state_dict: StateDict, requests: list[Request], keeper: Keeper) -> StateDict:
     """Return `state_dict`, whose entries are the live ones, with each in the saved form."""
     state = dict(state_dict["state"])
-    owners = {index: p for index, p in zip(_ids(state_dict), params) if state.get(index)}
+    owners = {i: request for i, request in zip(_ids(state_dict), requests) if state.get(i)}
     # Decoded state is larger than live state, so it is kept off the accelerator. That goes for
     # all tensors or none, since distributed checkpoint refuses a mix of devices.
     to_host = any(SCALES in state[i] or RESIDUAL in state[i] for i in owners) and not any(
-        shards.is_dtensor(param) or is_fsdp1_shard(param) for param in params
+        shards.is_dtensor(request.param) or is_fsdp1_shard(request.param) for request in requests
     )
-    for index, param in owners.items():
-        weight = shards.local(param)
+    for index, request in owners.items():
+        param = request.param
         entry = {key: shards.local(value) for key, value in state[index].items()}
-        saved = keeper.save(entry, tuple(weight.shape), torch.device("cpu") if to_host else None)
+        shape = tuple(shards.local(param).shape)
+        saved = state[index] = keeper.save(entry, shape, torch.device("cpu") if to_host else None)
         for key in keeper.shaped_keys & saved.keys():
             # FSDP1 needs one dtype for all the state of a flat parameter.
-            value = saved[key].float() if is_fsdp1_shard(param) else saved[key]
-            saved[key] = shards.distributed_like(param, value)
-        state[index] = saved
+            widens = is_fsdp1_shard(param) and saved[key].dtype == torch.bfloat16
+            saved[key] = shards.distributed_like(
+                param, saved[key].float() if widens else saved[key]
+            )
+        for key, (_, padded) in _stacked_lengths(request, keeper).items():
+            saved[key] = stacks.stack(param, saved[key], padded)
     return {**state_dict, "state": state}
+
+
+def _stacked_lengths(request: Request, keeper: Keeper) -> dict[str, tuple[int, int]]:
+    """Return this rank's length and the padded one, for each key that is saved as a stack."""
+    param, form = request.param, request.format
+    if not (keeper.local_keys and shards.is_dtensor(param)):
+        return {}
+    shapes = tuple(shards.local(param).shape), stacks.largest_shard(param)
+    own, largest = (form.count(Layout(shape, ())) for shape in shapes)
+    size = len(stacks.identity(param) or ())
+    return {SHARD: (size, size)} | {
+        buffer.key: (buffer.length(own, form.block), buffer.length(largest, form.block))
+        for buffer in form.buffers
+        if buffer.key in keeper.local_keys
+    }
 
 
 def checked_entries(
@@ -72,8 +92,10 @@ def checked_entries(
         try:
             if not isinstance(entry, Mapping):
                 raise StateError(f"it is a {type(entry).__name__}, not a dict")
+            # A flattened checkpoint gives an empty dict for each live key that was not saved.
+            entry = {key: v for key, v in entry.items() if not isinstance(v, dict) or v}
             if entry:
-                entries.append((request, _checked_entry(dict(entry), request, keeper)))
+                entries.append((request, _checked_entry(entry, request, keeper)))
         except StateError as error:
             raise refusal(
                 f"in the state of {request.label}, {error}. Check that it was saved whole, "
@@ -94,11 +116,12 @@ def _checked_entry(entry: Entry, request: Request, keeper: Keeper) -> Entry:
         raise StateError(f"the keys {missing} are missing")
     for key in keeper.shaped_keys & entry.keys():
         entry[key] = shards.own_part(request.param, key, entry[key])
+    for key, (own, padded) in _stacked_lengths(request, keeper).items():
+        entry[key] = stacks.unstack(request.param, key, entry.get(key), padded)[:own]
+    if keeper.local_keys:
+        shard = entry[SHARD].tolist() if isinstance(entry.get(SHARD), Tensor) else None
+        if shard != stacks.identity(request.param):
+            raise stacks.resharded(SHARD)
     entry["step"] = shards.local(entry["step"])
     keeper.check(entry, request.format, tuple(shards.local(request.param).shape))
     return entry
-
-
-def adopt(request: Request, entry: Entry, keeper: Keeper) -> Entry:
-    weight = shards.local(request.param)
-    return keeper.adopt(entry, request.format, keeper.layout(entry, weight), weight.device)

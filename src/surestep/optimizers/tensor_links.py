@@ -14,6 +14,7 @@ from torch import Tensor
 
 from surestep._torch_private import version
 from surestep.optimizers.options import Group
+from surestep.planning import capture
 
 Field = tuple[str, int | None]
 _FIELDS: tuple[Field, ...] = (
@@ -68,9 +69,24 @@ class _Link:
     source: Tensor
     users: list[_User] = field(default_factory=list)
     stamp: object = None
+    seen: Tensor | None = None
+    """The source's value when it was last passed on, for a CUDA graph to compare with."""
+
+    def propagate_on_device(self) -> None:
+        """Pass on a change in ops that a graph can replay, since a replay runs no Python."""
+        assert self.seen is not None
+        changed = self.source != self.seen
+        for user in self.users:
+            user.tensor.copy_(torch.where(changed, self.source, user.tensor))
+        self.seen.copy_(self.source)
 
     def settle(self) -> None:
-        self.stamp = _stamp(self.source)
+        stamp = _stamp(self.source)
+        if self.seen is None:
+            self.seen = self.source.clone()
+        elif stamp != self.stamp:
+            self.seen.copy_(self.source)
+        self.stamp = stamp
         for user in self.users:
             user.version = version(user.tensor)
 
@@ -106,6 +122,9 @@ class TensorLinks:
     def propagate(self) -> None:
         """Pass on what the caller has written to shared tensors since the last call."""
         for link in self._shared:
+            if capture.is_active():
+                link.propagate_on_device()
+                continue
             if _stamp(link.source) != link.stamp:
                 users = [user for user in link.users if user.is_current]
                 if not self._has_warned and any(version(u.tensor) != u.version for u in users):

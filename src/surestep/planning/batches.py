@@ -40,6 +40,7 @@ class Batch(ABC):
         self._own, self._own_entries = _picker(indices), _picker(entry_indices)
         self._state_of = itemgetter(*self.format.keys)
         self._count = len(slots)
+        self.groups = sorted({slot.request.group for slot in slots})
 
         tensors = [slot.weight for slot in slots]
         tensors += chain.from_iterable(self._state_of(slot.entry) for slot in slots)

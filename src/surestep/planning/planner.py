@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from surestep.backends.contract import Hyper
-from surestep.planning import aliases, shards, slots
+from surestep.planning import aliases, capture, shards, slots
 from surestep.planning.batches import Batch, make_batch
 from surestep.state.keeper import Entry, Keeper
 
@@ -65,6 +65,8 @@ class Planner:
         weights, grads = shards.local_pairs(params, grads)
 
         work = self._collect(weights, grads, state) if key == self._key else None
+        if capture.is_active():
+            capture.check(None if work is None else self._batches, hyper)
         if work is None:
             self._key = None
             self._batches = self._plan(request(chosen), weights, grads, state)
@@ -106,7 +108,7 @@ class Planner:
         members: dict[tuple[int, slots.Route], list[int]] = defaultdict(list)
         for index, slot in enumerate(checked):
             if slot.needs_state:
-                live = slots.make_state(slot, self._keeper)
+                live = slots.make_state(slot.request, slot.entry, self._keeper)
                 slot.entry = state.setdefault(slot.request.param, {})
                 slot.entry.clear()
                 slot.entry.update(live)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from surestep import backends
 from surestep.backends.contract import Span, UnavailableError, Variant
-from surestep.planning import shards
-from surestep.state.formats import BLOCK, HALF_DTYPES, REAL_DTYPES, Format
+from surestep.planning import shards, stacks
+from surestep.state.formats import BLOCK, HALF_DTYPES, REAL_DTYPES, SHARD, Format
 from surestep.state.keeper import Entry, Keeper, StateError
 from surestep.state.layout import Layout, fits_storage, has_address, overlaps_itself
 from surestep.state.noise import parameter_key
@@ -136,9 +136,13 @@ def inspect(request: Request, weight: Tensor, grad: Tensor, entry: Entry, keeper
     )
 
 
-def make_state(slot: Slot, keeper: Keeper) -> Entry:
-    """Return the slot's state in the form that its kernel needs, with any keys of the user's."""
-    arguments = slot.request.format, slot.layout, slot.weight.device
-    is_new = keeper.keys.isdisjoint(slot.entry)
-    live = keeper.fresh(*arguments) if is_new else keeper.adopt(slot.entry, *arguments)
-    return live | {key: value for key, value in slot.entry.items() if key not in keeper.keys}
+def make_state(request: Request, entry: Entry, keeper: Keeper) -> Entry:
+    """Return a checked entry in the form that its kernel needs, with any keys of the user's."""
+    weight = shards.local(request.param)
+    arguments = request.format, keeper.layout(entry, weight), weight.device
+    is_new = keeper.keys.isdisjoint(entry)
+    live = keeper.fresh(*arguments) if is_new else keeper.adopt(entry, *arguments)
+    # A live key, because a flattened checkpoint gives back only those.
+    if keeper.local_keys and (identity := stacks.identity(request.param)):
+        live[SHARD] = torch.tensor(identity, device="cpu")
+    return live | {key: value for key, value in entry.items() if key not in keeper.keys}

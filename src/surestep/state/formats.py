@@ -30,6 +30,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 SCALES = "scales"
 RESIDUAL = "weight_residual"
 ORDER = "memory_order"
+SHARD = "shard"
 MICRO_KEYS = INDICES, VALUES, ERROR, BOUNDS = "indices", "values", "error", "error_bounds"
 
 

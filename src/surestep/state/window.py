@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surestep.state.formats import INDICES, MICRO_KEYS, ORDER, Format
+from surestep.state.formats import INDICES, MICRO_KEYS, ORDER, SHARD, Format
 from surestep.state.keeper import Entry, Keeper, StateError, check_tensor, recorded_layout
 from surestep.state.layout import Dims, Layout
 
@@ -12,7 +12,7 @@ FORMAT_VERSION = 1
 
 
 class MicroKeeper(Keeper):
-    keys = Keeper.keys | {*MICRO_KEYS}
+    keys = Keeper.keys | {*MICRO_KEYS, SHARD}
     local_keys = frozenset(MICRO_KEYS)
 
     def layout(self, entry: Entry, weight: Tensor) -> Layout:
@@ -40,6 +40,7 @@ class MicroKeeper(Keeper):
 
     def _save(self, entry: Entry, shape: Dims, device: torch.device | None) -> Entry:
         saved = {key: entry[key].to(device) for key in MICRO_KEYS if key in entry}
-        if ORDER in entry:
-            saved[ORDER] = entry[ORDER].to(saved[INDICES].device)
+        saved |= {
+            key: entry[key].to(saved[INDICES].device) for key in (ORDER, SHARD) if key in entry
+        }
         return saved

@@ -1,0 +1,36 @@
+"""Rounding noise, as `state.noise` defines it."""
+
+import triton
+import triton.language as tl
+
+from surestep.backends.triton.tables import BLOCK
+from surestep.state import noise
+
+MIX_1, MIX_2 = tl.constexpr(noise.MIX_1), tl.constexpr(noise.MIX_2)
+GOLDEN, LANE_STRIDE = tl.constexpr(noise.GOLDEN), tl.constexpr(noise.LANE_STRIDE)
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ ((x >> 16) & 0xFFFF)) * MIX_1
+    x = (x ^ ((x >> 13) & 0x7FFFF)) * MIX_2
+    return x ^ ((x >> 16) & 0xFFFF)
+
+
+@triton.jit
+def block_hashes(
+    key: tl.tensor, step: tl.tensor, first: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """Return the hash of each of ROWS blocks of 64, from block `first` on."""
+    blocks = first.to(tl.int32) + tl.arange(0, ROWS)
+    return _mix(_mix(key.to(tl.int32) + step.to(tl.int32) * GOLDEN) + blocks * GOLDEN)
+
+
+@triton.jit
+def element_noise(hashes: tl.tensor) -> tl.tensor:
+    return hashes[:, None] ^ (tl.arange(0, BLOCK) * LANE_STRIDE)[None, :]
+
+
+@triton.jit
+def for_weight(noise: tl.tensor) -> tl.tensor:
+    return (noise >> 16) & 0xFFFF

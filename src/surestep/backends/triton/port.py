@@ -1,0 +1,92 @@
+"""All that a launch asks of a device: its guard, its current stream, and memory for tables."""
+
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_RESERVE = 2**17
+"""Pinned int64 entries that are kept ready for captures: the tables of some 15,000 tensors."""
+
+
+class InterpreterPort:
+    """For Triton's interpreter, which runs on CPU tensors."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def guard(self) -> AbstractContextManager[Any]:
+        # The interpreter computes with NumPy, which would warn where a GPU just gives inf or NaN.
+        return np.errstate(all="ignore")
+
+    def stream(self) -> Any:
+        return None
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def restock(self) -> None:
+        """Outside a capture, get ready what `upload` needs inside one."""
+
+    def upload(self, table: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(table.copy())
+
+    def scratch(self, count: int) -> Tensor:
+        return torch.empty(count, dtype=torch.float64, device=self.device)
+
+    def retain(self, table: Tensor, stream: Any) -> None:
+        """Keep a table's memory from being reused until `stream` has run what is queued on it."""
+
+    def launch(self, kernel: Any, programs: int, *tables: Tensor, **constants: Any) -> None:
+        kernel[(programs,)](*tables, **constants)
+
+
+class GpuPort(InterpreterPort):
+    """Under its guard, Triton launches on this device and on torch's current stream there."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._reserve = torch.empty(0, device="cpu")
+        self._captured: list[Tensor] = []
+
+    def guard(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.device)
+
+    def stream(self) -> Any:
+        return torch.cuda.current_stream(self.device)
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def restock(self) -> None:
+        if len(self._reserve) < _RESERVE // 2:
+            self._reserve = torch.empty(_RESERVE, dtype=torch.int64, device="cpu").pin_memory()
+
+    def upload(self, table: NDArray[Any]) -> Tensor:
+        """Queue a copy to the device. torch keeps the pinned source until the copy has run."""
+        source = torch.from_numpy(table)
+        if not self.is_capturing():
+            return source.pin_memory().to(self.device, non_blocking=True)
+        # Pinning is not allowed in a capture, and each replay reads the source again.
+        if source.numel() > len(self._reserve):
+            raise RuntimeError(
+                "Too many steps were captured in a row. Take an ordinary step first."
+            )
+        pinned, self._reserve = self._reserve[: source.numel()], self._reserve[source.numel() :]
+        self._captured.append(pinned.copy_(source.view(-1)))
+        return pinned.to(self.device, non_blocking=True)
+
+    def retain(self, table: Tensor, stream: Any) -> None:
+        if self.is_capturing():
+            self._captured.append(table)
+        else:
+            table.record_stream(stream)
+
+
+@cache
+def port_of(device: torch.device) -> InterpreterPort:
+    return GpuPort(device) if device.type == "cuda" else InterpreterPort(device)

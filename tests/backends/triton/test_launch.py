@@ -1,0 +1,179 @@
+"""The host side of a launch, with a recorder in place of the GPUs."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import Parameter
+
+import surestep
+from surestep.backends.contract import Hyper, Span, Variant
+from surestep.planning import capture
+from surestep.state.formats import adam_format
+from tests.support import FP32, INTERPRETER, TARGETS, refused, set_gradients, train
+
+if INTERPRETER not in TARGETS:
+    pytest.skip("needs Triton's interpreter", allow_module_level=True)
+
+from surestep.backends.triton import kernel, port
+
+VARIANT = Variant(adam_format(FP32, 1, 32, "nearest", False), FP32, FP32, False)
+ADDRESSES = np.arange(10, dtype=np.int64).reshape(2, 5) * 4096
+
+
+class Gpus:
+    """Stands in for torch.cuda and for the kernels, so that the real port and launch can run."""
+
+    def __init__(self, monkeypatch):
+        self.current, self.capturing = torch.device("cuda:0"), False
+        self.streams, self.launches, self.uploads, self.retained = {}, [], [], []
+        move = torch.Tensor.to
+        monkeypatch.setattr(torch.cuda, "device", self.guard)
+        monkeypatch.setattr(torch.cuda, "current_stream", self.stream)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: self.capturing)
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: self.pin(tensor))
+        monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, s: self.retained.append(s))
+        monkeypatch.setattr(
+            torch.Tensor,
+            "to",
+            lambda t, where, **how: self.upload(t, where, **how) if how else move(t, where),
+        )
+        monkeypatch.setattr(port.GpuPort, "scratch", lambda p, _: SimpleNamespace(home=p.device))
+        monkeypatch.setattr(kernel.adam, "prologue", self)
+        monkeypatch.setattr(kernel.adam, "update", self)
+
+    @contextmanager
+    def guard(self, device):
+        before, self.current = self.current, device
+        yield
+        self.current = before
+
+    def stream(self, device):
+        return self.streams.get(device, f"default on {device}")
+
+    def pin(self, tensor):
+        assert not self.capturing
+        return tensor.clone()
+
+    def upload(self, tensor, device, non_blocking):
+        assert non_blocking
+        self.uploads.append(copy := tensor.clone())
+        copy.home, copy.stream = device, self.stream(self.current)
+        return copy
+
+    def __getitem__(self, grid):
+        def launch(*tables, **_):
+            self.launches.append((self.current, self.stream(self.current), grid, tables))
+
+        return launch
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    return Gpus(monkeypatch)
+
+
+def bound(index, lengths=(5000, 3)):
+    spans = [Span(length, 0, 0, 0, True) for length in lengths]
+    return kernel.Kernel(VARIANT, port.GpuPort(torch.device("cuda", index))).bind(spans)
+
+
+def hyper(lr=0.1):
+    return Hyper(np.full((1, 7), lr), {})
+
+
+def test_the_guard_the_stream_and_the_tables_follow_the_device(gpus):
+    gpus.streams[torch.device("cuda:1")] = "side"
+    for index, stream in ((1, "side"), (0, "default on cuda:0"), (2, "default on cuda:2")):
+        bound(index)(ADDRESSES, hyper())
+        device = torch.device("cuda", index)
+        prologue, update = gpus.launches[-2:]
+        assert (prologue[:3], update[:3]) == ((device, stream, (2,)), (device, stream, (4,)))
+        assert {table.home for table in prologue[3] + update[3]} == {device}
+        assert {table.stream for table in gpus.uploads[-4:]} == {stream}
+        assert gpus.current == torch.device("cuda:0")
+
+
+def test_tables_are_reused_while_valid_and_never_overwritten(gpus):
+    launch, addresses = bound(1), ADDRESSES.copy()
+    launch(addresses, hyper())
+    launch(addresses, hyper())
+    assert len(gpus.uploads) == 4
+    addresses[0, 1] += 16
+    launch(addresses, hyper(0.2))
+    assert len(gpus.uploads) == 6
+    assert gpus.launches[1][3][2].tolist() == ADDRESSES.tolist()
+    assert gpus.launches[-1][3][2].tolist() == addresses.tolist()
+
+
+def test_tables_stay_alive_for_another_stream(gpus):
+    launch = bound(1)
+    launch(ADDRESSES, hyper())
+    gpus.streams[torch.device("cuda:1")] = "side"
+    launch(ADDRESSES, hyper())
+    assert gpus.retained == ["side"] * 4
+
+
+def test_what_a_capture_uploads_is_not_reused_by_an_ordinary_step(gpus):
+    launch = bound(0)
+    launch(ADDRESSES, hyper())
+    for gpus.capturing in (True, False):
+        launch(ADDRESSES + 16, hyper())
+    assert len(gpus.uploads) == 6
+
+
+def test_tiles_cover_more_than_2_to_the_31_elements(gpus):
+    bound(0, (2**32 + 1, 1))(ADDRESSES, hyper())
+    _, _, grid, (tiles, spans, *_) = gpus.launches[-1]
+    assert grid == (2**21 + 2,)
+    assert (tiles[-2:].tolist(), spans[:, -1].tolist()) == ([0, 1], [0, 2**21 + 1])
+
+
+def test_the_kernel_uses_64_bit_offsets():
+    # The last tile of a span of 2^32 elements, whose addresses are set back by as much.
+    tensors = [torch.ones(5), torch.ones(5), torch.zeros(()), torch.zeros(5), torch.zeros(5)]
+    addresses = np.array([[t.data_ptr() - 4 * 2**32 * t.dim() for t in tensors]], np.int64)
+    launch = kernel.load(VARIANT, torch.device("cpu")).bind([Span(2**32 + 5, 0, 0, 0, True)])
+    launch._tiles, launch._spans[0, -1] = launch._tiles[:1], -(2**21)
+    launch(addresses, Hyper(np.array([[0.25, 0.9, 0.999, 0, 0, 0, 0]]), {}))
+    torch.testing.assert_close(tensors[0], torch.full((5,), 0.75))
+
+
+@pytest.mark.parametrize("dtype", [FP32, torch.float64, torch.bfloat16, torch.float16])
+def test_a_tensor_lr_is_read_in_the_kernel(dtype, monkeypatch):
+    tensors = [torch.ones(5), torch.ones(5), torch.zeros(()), torch.zeros(5), torch.zeros(5)]
+    launch = kernel.load(VARIANT, torch.device("cpu")).bind([Span(5, 0, 0, 0, True)])
+    table = Hyper(
+        np.array([[0, 0.9, 0.999, 0, 0, 0, 0]]), {(0, 0): torch.tensor(0.25, dtype=dtype)}
+    )
+    with monkeypatch.context() as patch:
+        patch.delattr(Hyper, "on_host")
+        launch(np.array([[t.data_ptr() for t in tensors]], np.int64), table)
+    torch.testing.assert_close(tensors[0], torch.full((5,), 0.75))
+
+
+def test_many_tensors_and_groups_take_one_launch_for_each_dtype(monkeypatch):
+    params = [Parameter(torch.ones(5, dtype=d)) for d in [FP32, torch.bfloat16] * 3]
+    optimizer = surestep.Adam([{"params": [p]} for p in params], backend="triton")
+    train(optimizer, steps=1)
+    launched = []
+    monkeypatch.setattr(
+        port.InterpreterPort, "launch", lambda _, k, n, *a, **c: launched.append((k, n))
+    )
+    train(optimizer, steps=1)
+    assert launched == [(kernel.adam.prologue, 3), (kernel.adam.update, 3)] * 2
+
+
+@pytest.mark.parametrize(
+    ("backend", "steps", "message"),
+    [("triton", 0, "one ordinary step"), ("triton", 1, "freeze the lr"), ("portable", 1, "Only")],
+)
+def test_a_capture_that_would_replay_wrongly_is_refused(monkeypatch, backend, steps, message):
+    optimizer = surestep.Adam([Parameter(torch.ones(5))], backend=backend)
+    train(optimizer, steps=steps)
+    set_gradients(optimizer, 0)
+    monkeypatch.setattr(capture, "is_active", lambda: True)
+    with refused(optimizer, RuntimeError, message):
+        optimizer.step()
