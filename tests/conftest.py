@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests import support
+from tests.distributed.ranks import Ranks
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -30,6 +31,17 @@ def fast_target(request):
 def setup(request):
     """Each optimizer and state format."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """Run a function on some number of ranks. Tests share the processes for each number."""
+    if torch.__version__ < "2.6":
+        pytest.skip("sharding needs torch 2.6")
+    pools = {size: Ranks(size) for size in (1, 2, 3, 4)}
+    yield lambda size, *call: pools[size].run(*call)
+    for pool in pools.values():
+        pool.stop()
 
 
 @pytest.fixture

@@ -1,10 +1,23 @@
 """Every private name of torch's that surestep uses, each with its reason. All have tests."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+# A DTensor's local tensor, and its mesh and placements. The public accessors are Python functions,
+# which would add half again to the time of a step over many small tensors.
+local_tensor: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
+distribution: Callable[[Tensor], object] = attrgetter("_spec.mesh", "_spec.placements")
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """Like `torch.compiler.disable`, which would import Dynamo and Triton along with surestep."""
+    return cast(_Function, torch._disable_dynamo(function))
 
 
 def extension_path() -> str:

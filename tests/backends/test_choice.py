@@ -62,5 +62,6 @@ def test_a_subclass_that_hides_its_memory_never_reaches_a_kernel():
         surestep.Adam([param], backend="numba").step()
 
 
-def test_numba_is_imported_on_first_use():
-    assert run_python("-c", "import sys, surestep; print('numba' in sys.modules)") == "False\n"
+def test_numba_and_triton_are_imported_on_first_use():
+    script = "import sys, surestep; print({'numba', 'triton'} & sys.modules.keys())"
+    assert run_python("-c", script) == "set()\n"

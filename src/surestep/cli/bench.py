@@ -19,6 +19,7 @@ from rich.table import Column, Table
 from surestep.cli import console, contenders, floor, machine, timing
 from surestep.cli.contenders import BASELINE, Contender
 from surestep.cli.workloads import WORKLOADS, Workload
+from surestep.planning import shards
 
 _WARM_STEPS = 10
 """Enough to fill MicroAdam's window."""
@@ -61,7 +62,7 @@ def _device(text: str) -> torch.device:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--workload", action="append", choices=WORKLOADS, help="repeatable; default: all but 1b"
+        "--workload", action="append", choices=WORKLOADS, help="repeatable; default: the first four"
     )
     parser.add_argument("--device", type=_device, help="default: cuda if there is one, else cpu")
     parser.add_argument("--rounds", type=_positive, default=31, help="default: %(default)s")
@@ -70,8 +71,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _field(workload: Workload, dtype: torch.dtype, peers: bool) -> list[Contender]:
     ours = contenders.OURS[dtype][: None if workload.all_formats else 1]
+    if workload.sharded:
+        return [BASELINE, *ours, contenders.PLAIN]
     others = [peer for peer in contenders.PEERS if peers and peer.is_installed]
     return [BASELINE, *ours, contenders.TORCH_DEFAULT, *others]
+
+
+def _plain(param: torch.Tensor) -> torch.Tensor:
+    plain = torch.nn.Parameter(shards.local(param))
+    plain.grad = None if param.grad is None else shards.local(param.grad)
+    return plain
 
 
 def measure(
@@ -91,7 +100,8 @@ def measure(
         row = Row(contender.name)
         result.rows.append(row)
         try:
-            optimizer = contender.build(workload.groups(params))
+            given = list(map(_plain, params)) if contender.on_local_tensors else params
+            optimizer = contender.build(workload.groups(given))
             row.first_step_s = timing.seconds(optimizer.step, device)
             for _ in range(_WARM_STEPS if contender.package == "surestep" else 1):
                 optimizer.step()
@@ -147,6 +157,8 @@ def _table(result: Result) -> Table:
 def run(options: argparse.Namespace) -> int:
     options.device = options.device or _device("cuda" if torch.cuda.is_available() else "cpu")
     names = options.workload or [name for name, each in WORKLOADS.items() if each.by_default]
+    if any(WORKLOADS[name].sharded for name in names) and torch.__version__ < "2.6":
+        raise SystemExit("The FSDP2 workloads need torch 2.6 or newer.")
     cases = [
         (name, dtype)
         for name in names

@@ -17,6 +17,8 @@ class Contender:
     path: str
     """The optimizer class, as "module:name"."""
     options: dict[str, Any] = field(default_factory=dict)
+    on_local_tensors: bool = False
+    """Whether it is given plain tensors in place of DTensors."""
 
     @property
     def package(self) -> str:
@@ -47,6 +49,7 @@ def adamw(bits: int) -> Contender:
     return Contender(f"surestep {bits}-bit", "surestep:AdamW", {"state_bits": bits})
 
 
+PLAIN = Contender("surestep 32-bit, plain tensors", "surestep:AdamW", on_local_tensors=True)
 MICRO_ADAM = Contender("surestep MicroAdam", "surestep:MicroAdam")
 OURS = {
     torch.float32: (adamw(32), adamw(8), MICRO_ADAM),

@@ -1,5 +1,6 @@
 """The parameter shapes that the benchmark steps over."""
 
+import atexit
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,23 @@ def _resnet50() -> list[Shape]:
     return [*with_norms, (1000, 2048), (1000,)]
 
 
+def _fully_shard(params: list[Tensor]) -> list[Tensor]:
+    from torch import distributed
+    from torch.distributed.fsdp import fully_shard
+
+    if not distributed.is_initialized():
+        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        atexit.register(distributed.destroy_process_group)
+    model = torch.nn.Module()
+    model.weights = torch.nn.ParameterList(params)
+    fully_shard(model, mesh=distributed.device_mesh.init_device_mesh(params[0].device.type, (1,)))
+    sharded: list[Any] = list(model.parameters())
+    for param, plain in zip(sharded, params):
+        param.grad = torch.empty_like(param)
+        param.grad.to_local().copy_(plain.grad)
+    return sharded
+
+
 @dataclass(frozen=True)
 class Workload:
     title: str
@@ -39,6 +57,8 @@ class Workload:
     """If set, the tensors are in groups of this size, each with a tensor lr of its own."""
     all_formats: bool = False
     by_default: bool = True
+    sharded: bool = False
+    """Whether the parameters are FSDP2's DTensors. A step makes no collective, so one rank does."""
 
     def parameters(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
         generator = torch.Generator(device).manual_seed(0)
@@ -48,7 +68,7 @@ class Workload:
             weight = torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
             params.append(torch.nn.Parameter(weight.normal_(0, 0.02, generator=generator)))
             params[-1].grad = torch.empty_like(weight).normal_(0, 1e-3, generator=generator)
-        return params
+        return _fully_shard(params) if self.sharded else params
 
     def groups(self, params: list[Tensor]) -> list[dict[str, Any]]:
         size = self.group_size
@@ -67,5 +87,7 @@ WORKLOADS = {
     "lora": Workload("small tensors, as in LoRA", _LORA, all_formats=True),
     "lora-groups": Workload("the same in 224 groups with tensor lrs", _LORA, group_size=2),
     "resnet50": Workload("ResNet-50's shapes, channels_last", _resnet50()),
+    "fsdp2": Workload("distilgpt2 under FSDP2", _gpt2(6, 768), by_default=False, sharded=True),
+    "fsdp2-lora": Workload("small tensors under FSDP2", _LORA, by_default=False, sharded=True),
     "1b": Workload("a GPT of 1B parameters", _gpt2(18, 2048), all_formats=True, by_default=False),
 }

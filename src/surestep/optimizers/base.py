@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from surestep._torch_private import hidden_from_dynamo
 from surestep.optimizers import checkpoint, hyperparameters, options
 from surestep.optimizers.checkpoint import StateDict
 from surestep.optimizers.options import Group, Options, OptionTable
@@ -63,7 +64,7 @@ class FusedOptimizer(Optimizer):
         hyperparameters.check(self._columns, self._row(group), scheduled)
         self._structure(group, own)
 
-    @torch.compiler.disable
+    @hidden_from_dynamo
     def add_param_group(self, param_group: Group) -> None:
         """Add a group as torch does. It may also set this optimizer's own options."""
         if not isinstance(param_group, dict):
@@ -94,7 +95,7 @@ class FusedOptimizer(Optimizer):
         return loss
 
     # The kernel is already fused. Hidden from Dynamo, a changing lr cannot cause a recompile.
-    @torch.compiler.disable
+    @hidden_from_dynamo
     def _update(self) -> None:
         groups = self.param_groups
         with torch.no_grad():
@@ -111,7 +112,7 @@ class FusedOptimizer(Optimizer):
                 lambda chosen: self._requests(groups, own, chosen),
             )
 
-    @torch.compiler.disable
+    @hidden_from_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients as torch does."""
         if set_to_none:
@@ -140,7 +141,7 @@ class FusedOptimizer(Optimizer):
             requests.append(slots.Request(param, label, g, position, form, backend, rounding, seed))
         return requests
 
-    @torch.compiler.disable
+    @hidden_from_dynamo
     def state_dict(self) -> StateDict:
         """Return the state as torch does, in a form that does not depend on the backend."""
         own = self._options.read(self.param_groups)
@@ -155,7 +156,7 @@ class FusedOptimizer(Optimizer):
         with self.register_state_dict_post_hook(to_saved_form, prepend=True):
             return super().state_dict()
 
-    @torch.compiler.disable
+    @hidden_from_dynamo
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a checkpoint, or refuse it and change nothing.
 

@@ -1,27 +1,33 @@
 """Between a DTensor and the part of it that this rank holds. Plain tensors pass through."""
 
 import sys
+from operator import eq
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from surestep._torch_private import distribution, local_tensor
 from surestep.state.keeper import StateError
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
 
-def is_dtensor(value: object) -> bool:
+def _dtensor_class() -> Any:
     # Importing DTensor is slow, and whoever has made one has imported it.
-    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def is_dtensor(value: object) -> bool:
+    kind = _dtensor_class()
     return kind is not None and isinstance(value, kind)
 
 
 def local(tensor: Tensor) -> Tensor:
-    """Return this rank's part. Call it with gradients off, so that it is no new autograd node."""
+    """Return this rank's part, which shares its memory."""
     if not is_dtensor(tensor):
         return tensor
-    part: Any = cast(Any, tensor).to_local()
+    part: Any = local_tensor(tensor)
     # The result of a collective may still be on its way.
     return cast(Tensor, part.wait() if hasattr(part, "wait") else part)
 
@@ -34,8 +40,15 @@ def _placed_like(param: Any, value: Any) -> Tensor:
 
 def local_pairs(params: list[Tensor], grads: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """Return local weights, and local gradients that have been brought to their placements."""
-    if _PLAIN_TYPES.issuperset(map(type, params)) and _PLAIN_TYPES.issuperset(map(type, grads)):
+    kinds = {*map(type, params), *map(type, grads)}
+    if kinds <= _PLAIN_TYPES:
         return params, grads
+    if kinds == {_dtensor_class()} and all(
+        map(eq, map(distribution, params), map(distribution, grads))
+    ):
+        pairs = list(map(local_tensor, params)), list(map(local_tensor, grads))
+        if _PLAIN_TYPES.issuperset(map(type, pairs[1])):
+            return pairs
     return list(map(local, params)), list(map(_local_grad, params, grads))
 
 
@@ -72,7 +85,7 @@ def distributed_like(param: Tensor, part: Tensor) -> Tensor:
         return part
     sharded: Any = param
     if part.device.type == sharded.device_mesh.device_type:
-        whole = sys.modules["torch.distributed.tensor"].DTensor.from_local(
+        whole = _dtensor_class().from_local(
             part, sharded.device_mesh, sharded.placements, shape=param.shape, stride=param.stride()
         )
         return cast(Tensor, whole)

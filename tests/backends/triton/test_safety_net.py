@@ -75,7 +75,7 @@ def test_a_missing_c_compiler_is_named(monkeypatch):
 
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
-    monkeypatch.setattr(kernel.adam, "update", object())
+    monkeypatch.setattr(kernel, "_is_interpreted", lambda _: False)
     monkeypatch.setattr(kernel.self_check, "compare", fail)
     train(optimizer := surestep.Adam([Parameter(torch.ones(3))], backend="portable"))
     variant = optimizer._planner._batches[0].route.variant

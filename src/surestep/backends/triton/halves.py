@@ -131,6 +131,6 @@ def store_weights(
         w = (fixed >> 16).to(tl.int16)
     elif ROUNDING == STOCHASTIC:
         w = round_stochastic(w, for_weight(noise), CODE)
-    elif CODE == BF16 or CODE == FP16:
+    elif CODE != FP32 and CODE != FP64:
         w = round_nearest(w, CODE)
     memory.store(float_pointer(address, start, CODE, FAST), offsets, w, count, FAST)

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
+from triton import JITFunction
 
 from surestep.backends import self_check
 from surestep.backends.contract import (
@@ -118,10 +120,18 @@ def c_compiler() -> str | None:
     return next(filter(None, map(shutil.which, names)), None)
 
 
+def _is_interpreted(function: object) -> bool:
+    return not isinstance(function, JITFunction)
+
+
 @cache
 def load(variant: Variant, device: torch.device) -> Kernel:
     """Return a kernel that has just shown, on this device, that it agrees with portable."""
-    interpreted = type(adam.update).__name__ == "InterpretedFunction"
+    interpreted = _is_interpreted(adam.update)
+    if interpreted != _is_interpreted(tl.max):
+        raise UnavailableError(
+            "TRITON_INTERPRET changed after Triton was imported; set it before starting Python"
+        )
     if interpreted and device.type != "cpu":
         raise UnavailableError(
             "Triton's interpreter cannot reach GPU memory; unset TRITON_INTERPRET"
