@@ -17,7 +17,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def hidden_from_dynamo(function: _Function) -> _Function:
     """Like `torch.compiler.disable`, which would import Dynamo and Triton along with surestep."""
-    return cast(_Function, torch._disable_dynamo(function))
+    return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
 
 
 def extension_path() -> str:
@@ -39,7 +39,10 @@ def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy many tensors in one call, which on an accelerator is one kernel launch."""
-    if targets:
+    if any(t.is_conj() or t.is_neg() for t in targets):
+        for target, source in zip(targets, sources):
+            target.copy_(source)
+    elif targets:
         torch._foreach_copy_(targets, sources)
 
 

@@ -82,7 +82,7 @@ def test_adam(case):
     grad_dtype=DTYPES,
     weight_rounding=ROUNDINGS,
     quant_block_size=[16, 256],
-    k_init=[0.01, 0.05],
+    k_init=[0.002, 0.01],
     alpha=[0.0, 0.5],
 )
 def test_micro_adam(case):

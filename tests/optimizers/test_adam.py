@@ -200,14 +200,22 @@ def test_options_follow_their_group_when_groups_are_edited():
     assert optimizer.state[params[2]]["step"] == 4
 
 
-def test_global_defaults_and_inference_mode_do_not_leak_into_the_state(setup, fast_target):
+def test_the_callers_groups_can_be_used_again():
+    groups = [{"params": [Parameter(torch.ones(4096))], "state_bits": 8}]
+    reports = [surestep.describe(surestep.AdamW(groups)) for _ in range(2)]
+    assert [report.parameters[0].format for report in reports] == ["8-bit", "8-bit"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_torchs_global_modes_change_no_step_and_no_load(setup, fast_target, dtype):
     expected, actual = (setup.build(setup.params(fast_target), fast_target) for _ in range(2))
     train(expected, steps=2)
     set_gradients(actual, 0)
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(dtype)
     try:
-        with torch.device("meta"), torch.inference_mode():
+        with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu", dtype):
             actual.step()
+            actual.load_state_dict(actual.state_dict())
     finally:
         torch.set_default_dtype(torch.float32)
     train(actual, steps=1, start=1)

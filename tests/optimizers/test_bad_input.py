@@ -114,10 +114,12 @@ def test_a_gradient_that_turns_bad_after_a_good_step_is_caught(setup):
     params[1].grad = params[1].grad.to_sparse()
     with refused(optimizer, RuntimeError, "sparse"):
         optimizer.step()
-    train(optimizer)
-    params[1].grad.untyped_storage().resize_(0)
-    with refused(optimizer, RuntimeError, "freed"):
+    for offset, size in ((0, 0), (16, 0), (0, 8)):
+        params[1].grad = params[1].new_ones(33 + offset)[offset:]
         optimizer.step()
+        params[1].grad.untyped_storage().resize_(size)
+        with refused(optimizer, RuntimeError, "freed or shrunk"):
+            optimizer.step()
 
 
 def shrink_in_place(entry, key):

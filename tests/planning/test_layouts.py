@@ -93,6 +93,9 @@ def test_strides_change_no_bit_in_any_format(case, monkeypatch):
 GRADIENTS = {
     "expanded": lambda g: g[:1].expand_as(g),
     "expanded scalar": lambda g: g[0, 0].expand_as(g),
+    "zeros without memory": lambda g: torch._efficientzerotensor(
+        g.shape, dtype=g.dtype, device=g.device
+    ),
     "conjugate view": lambda g: g.conj(),
     "negative view": lambda g: (
         torch.complex(g.real, g.real).conj().imag if not g.is_complex() else g
@@ -111,6 +114,13 @@ def test_gradients_that_are_lazy_views(target, kind, dtype):
     twins[0].grad = params[0].grad.clone()
     ours.step()
     theirs.step()
+    assert_follows(ours, theirs)
+
+
+def test_a_weight_that_is_a_conjugate_view(target):
+    values = torch.randn(8, 9, dtype=torch.complex64).to(target.device)
+    ours = surestep.Adam([Parameter(values.clone().conj())], lr=0.1, backend=target.backend)
+    train(ours, theirs := torch.optim.Adam(clones([values.conj()]), lr=0.1, foreach=False))
     assert_follows(ours, theirs)
 
 

@@ -5,12 +5,16 @@ import torch
 from torch import Tensor
 
 from surestep.backends import portable
-from surestep.backends.contract import GRAD, STEP, Hyper, Kernel, Span, Variant
-from surestep.state.formats import RESIDUAL
+from surestep.backends.contract import GRAD, LR, STEP, Hyper, Kernel, Span, Variant
+from surestep.state.formats import RESIDUAL, AdamFormat, MicroFormat
 
 # A whole tile and a partial one, with every hyperparameter large enough to show.
 _SPAN = Span(length=2048 + 165, group=0, noise_key=12345, noise_block=7, is_last=True)
-_HYPER = np.array([[0.25, 0.75, 0.875, 0.125, 0.5, 0.0, 0.0]])
+# Adam maximizes, and takes half of its decay as L2 and half decoupled.
+_HYPER = {
+    AdamFormat: [0.25, 0.75, 0.875, 0.125, 0.5, 1.0, 0.5],
+    MicroFormat: [0.25, 0.75, 0.875, 0.125, 0.5, 0.25, 0.0],
+}
 _WARM_STEPS = 2
 _MISMATCHES_ALLOWED = 0.01
 """Rounding is discontinuous, so one different last bit can change a code."""
@@ -19,7 +23,7 @@ _MISMATCHES_ALLOWED = 0.01
 def compare(kernel: Kernel, variant: Variant, device: torch.device) -> str | None:
     """Take one step with each from the same state, and return what differs, if anything."""
     block, generator = variant.format.block, torch.Generator().manual_seed(0)
-    blocks = -(-_SPAN.length // block)
+    blocks, hyper = -(-_SPAN.length // block), np.array([_HYPER[type(variant.format)]])
     lengths = {
         stream.key: stream.length(_SPAN.length, block) for stream in variant.streams.values()
     }
@@ -41,13 +45,15 @@ def compare(kernel: Kernel, variant: Variant, device: torch.device) -> str | Non
         arrays = padded({**after, "grad": random()})
         before = {key: array.view(-1)[: lengths[key]].clone() for key, array in arrays.items()}
         counts = torch.tensor([step], dtype=torch.float32, device="cpu")
-        portable.update(variant, [_SPAN], arrays, counts, torch.from_numpy(_HYPER))
+        portable.update(variant, [_SPAN], arrays, counts, torch.from_numpy(hyper))
         after = {key: array.reshape(-1)[: lengths[key]] for key, array in arrays.items()}
 
     tensors = {column: before[s.key].to(device) for column, s in variant.streams.items()}
     tensors[STEP] = counts.to(device)
     addresses = np.array([[tensors[column].data_ptr() for column in sorted(tensors)]], np.int64)
-    kernel.bind([_SPAN])(addresses, Hyper(_HYPER, {}))
+    lr = torch.tensor(hyper[0, LR], dtype=torch.float32, device=device)
+    hyper[0, LR] = 0.0
+    kernel.bind([_SPAN])(addresses, Hyper(hyper, {(0, LR): lr}))
 
     if tensors[STEP].item() != _WARM_STEPS + 1:
         return "the step counter is wrong"

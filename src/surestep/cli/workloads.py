@@ -37,7 +37,8 @@ def _fully_shard(params: list[Tensor]) -> list[Tensor]:
     from torch.distributed.fsdp import fully_shard
 
     if not distributed.is_initialized():
-        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        store = distributed.HashStore()  # type: ignore[attr-defined]
+        distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
         atexit.register(distributed.destroy_process_group)
     model = torch.nn.Module()
     model.weights = torch.nn.ParameterList(params)

@@ -75,6 +75,9 @@ class FusedOptimizer(Optimizer):
         if not isinstance(param_group["params"], Tensor | set):
             listed = param_group["params"] = list(param_group["params"])
             _refuse_duplicates([p[1] if isinstance(p, tuple) else p for p in listed])
+        if not options.NAMES.isdisjoint(param_group):
+            # The options are about to be taken out, and the caller may use this dict again.
+            param_group = dict(param_group)
         super().add_param_group(param_group)
         self._options.assign(self.param_groups, [*known, own])
         self._links.add(param_group)

@@ -47,11 +47,6 @@ def detach_values(group: Group) -> None:
             _set(group, where, value.detach())
 
 
-def _stamp(tensor: Tensor) -> tuple[int, float | None]:
-    """Return something that changes when the tensor is written, even through `.data`."""
-    return version(tensor), tensor.item() if tensor.is_cpu else None
-
-
 @dataclass
 class _User:
     group: Group
@@ -68,25 +63,33 @@ class _User:
 class _Link:
     source: Tensor
     users: list[_User] = field(default_factory=list)
-    stamp: object = None
+    version: int = 0
     seen: Tensor | None = None
-    """The source's value when it was last passed on, for a CUDA graph to compare with."""
+    """The source's value when it was last passed on."""
+    is_captured: bool = False
 
-    def propagate_on_device(self) -> None:
-        """Pass on a change in ops that a graph can replay, since a replay runs no Python."""
+    def is_contested(self) -> bool:
+        """Say whether both the source and a copy have been written since the last step."""
+        return self._was_written() and any(version(u.tensor) != u.version for u in self.users)
+
+    def _was_written(self) -> bool:
+        # Replays of a graph pass writes on behind Python's back, so then only the value counts.
+        return not self.is_captured and version(self.source) != self.version
+
+    def propagate(self) -> None:
+        # The value shows a write through `.data` too. On an accelerator it is compared there, so
+        # nothing waits, and a CUDA graph can replay it.
         assert self.seen is not None
-        changed = self.source != self.seen
-        for user in self.users:
-            user.tensor.copy_(torch.where(changed, self.source, user.tensor))
-        self.seen.copy_(self.source)
+        changed = (self.source != self.seen) | self._was_written()
+        if not changed.is_cpu or changed:
+            for user in self.users:
+                if user.is_current:
+                    user.tensor.copy_(torch.where(changed, self.source, user.tensor))
+        self.settle()
 
     def settle(self) -> None:
-        stamp = _stamp(self.source)
-        if self.seen is None:
-            self.seen = self.source.clone()
-        elif stamp != self.stamp:
-            self.seen.copy_(self.source)
-        self.stamp = stamp
+        self.seen = self.source.clone() if self.seen is None else self.seen.copy_(self.source)
+        self.version = version(self.source)
         for user in self.users:
             user.version = version(user.tensor)
 
@@ -122,23 +125,17 @@ class TensorLinks:
     def propagate(self) -> None:
         """Pass on what the caller has written to shared tensors since the last call."""
         for link in self._shared:
-            if capture.is_active():
-                link.propagate_on_device()
-                continue
-            if _stamp(link.source) != link.stamp:
-                users = [user for user in link.users if user.is_current]
-                if not self._has_warned and any(version(u.tensor) != u.version for u in users):
-                    warnings.warn(
-                        f"Since the last step, both the {users[0].where[0]} tensor that several "
-                        "groups were given and a group's own copy of it have been written, the "
-                        "copy perhaps by a scheduler. The shared tensor's value now applies to "
-                        "all those groups. To set one group, write to its entry in param_groups.",
-                        stacklevel=2,
-                    )
-                    self._has_warned = True
-                for user in users:
-                    user.tensor.copy_(link.source)
-            link.settle()
+            link.is_captured |= capture.is_active()
+            if not self._has_warned and link.is_contested():
+                warnings.warn(
+                    f"Since the last step, both the {link.users[0].where[0]} tensor that several "
+                    "groups were given and a group's own copy of it have been written, the copy "
+                    "perhaps by a scheduler. The shared tensor's value now applies to all those "
+                    "groups. To set one group, write to its entry in param_groups.",
+                    stacklevel=2,
+                )
+                self._has_warned = True
+            link.propagate()
 
     def follow_load(self, old: list[Group], new: list[Group]) -> None:
         """Move loaded values into the tensors that the old groups used, and use those again."""

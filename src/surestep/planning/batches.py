@@ -19,6 +19,7 @@ from surestep.backends import portable
 from surestep.backends.contract import FIRST_BUFFER, GRAD, STEP, WEIGHT, Hyper
 from surestep.planning import staging
 from surestep.planning.slots import Slot
+from surestep.state import layout
 from surestep.state.keeper import Entry
 
 _STAGED_CHUNK = 2**21
@@ -45,13 +46,15 @@ class Batch(ABC):
         tensors = [slot.weight for slot in slots]
         tensors += chain.from_iterable(self._state_of(slot.entry) for slot in slots)
         tensors += [slot.grad for slot in slots]
+        self._grad_extents = [layout.extent(slot.grad) for slot in slots]
         self._matches = metadata_guard(tensors)
         self._addresses = np.zeros((self._count, FIRST_BUFFER + len(self.format.buffers)), np.int64)
         self._pointers = self._pointers_of(tensors)
         if self._pointers:
             self._addresses[:, WEIGHT] = self._pointers[: self._count]
             self._addresses[:, GRAD] = self._pointers[-self._count :]
-            self._addresses[:, STEP:].flat = self._pointers[self._count : -self._count]
+            state = self._pointers[self._count : -self._count]
+            self._addresses[:, STEP:] = np.reshape(state, (self._count, -1))
 
     def _pointers_of(self, tensors: list[Tensor]) -> list[int]:
         return list(map(Tensor.data_ptr, tensors)) if self.route.addressable else []
@@ -70,11 +73,13 @@ class Batch(ABC):
             return None
         pointers, count = self._pointers_of(tensors), self._count
         if pointers != self._pointers:
-            # A gradient whose storage has been freed has address 0, as an empty one may.
             if pointers[:-count] != self._pointers[:-count]:
                 return None
-            if pointers[-count:].count(0) > self._pointers[-count:].count(0):
-                return None
+            # Freeing or shrinking a gradient's storage moves it too.
+            for grad, extent in zip(tensors[-count:], self._grad_extents):
+                end = grad.storage_offset() * grad.itemsize + extent
+                if extent and end > grad.untyped_storage().nbytes():
+                    return None
             self._addresses[:, GRAD], self._pointers = pointers[-count:], pointers
         return tensors
 

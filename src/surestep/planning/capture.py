@@ -24,6 +24,11 @@ def check(batches: list[Batch] | None, hyper: Hyper) -> None:
                 f"Only the triton backend can be captured in a CUDA graph, and some parameters on "
                 f"{device} use {choice.name}. surestep.describe(optimizer) says which and why."
             )
+        if device.type == "cuda" and device.index != torch.cuda.current_device():
+            raise RuntimeError(
+                f"A CUDA graph holds one device's work, so its replays would skip the parameters "
+                f"on {device}. Use one optimizer and one graph for each device."
+            )
         for group in batch.groups:
             lr = hyper.remote.get((group, LR))
             if lr is None or lr.device != device:

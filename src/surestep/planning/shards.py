@@ -90,9 +90,9 @@ def distributed_like(param: Tensor, part: Tensor) -> Tensor:
         )
         return cast(Tensor, whole)
     # from_local would move an offloaded shard to the mesh's device.
-    whole = torch.empty_like(param, dtype=part.dtype)
-    local(whole).copy_(part)
-    return cast(Tensor, whole)
+    offloaded = torch.empty_like(param, dtype=part.dtype)
+    local(offloaded).copy_(part)
+    return offloaded
 
 
 def own_part(param: Tensor, key: str, value: Any) -> Any:

@@ -48,7 +48,8 @@ def _placements(param: Tensor) -> list[Any]:
 def stack(param: Any, flat: Tensor, length: int) -> Tensor:
     from torch.distributed.tensor import DTensor
 
-    padded = flat.new_zeros(length)
+    # Neither gloo nor NCCL can gather int16.
+    padded = flat.new_zeros(length, dtype=torch.int32 if flat.dtype == torch.int16 else flat.dtype)
     padded[: len(flat)] = flat
     shape = torch.Size([*_counts(param), length])
     stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
@@ -64,10 +65,15 @@ def unstack(param: Any, key: str, value: Any, length: int) -> Tensor:
     if isinstance(value, Tensor) and value.shape == (*counts, length):
         if not shards.is_dtensor(value):
             place = param.device_mesh.get_coordinate()
-            return value[tuple(index % count for index, count in zip(place, counts))]
+            return _narrowed(value[tuple(index % count for index, count in zip(place, counts))])
         if list(cast(Any, value).placements) == _placements(param):
-            return shards.local(value).reshape(-1)
+            return _narrowed(shards.local(value).reshape(-1))
     raise resharded(key)
+
+
+def _narrowed(row: Tensor) -> Tensor:
+    """Undo the widening in `stack`. An index that is out of range stays so."""
+    return row.clamp(-1, 2**15 - 1).to(torch.int16) if row.dtype == torch.int32 else row
 
 
 def resharded(key: str) -> StateError:

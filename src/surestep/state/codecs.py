@@ -91,7 +91,8 @@ def _normalise(values: Tensor, top: float, noise: Tensor | None) -> tuple[Tensor
 
 def _uniform(noise: Tensor | None) -> Tensor | float:
     """Return noise strictly between 0 and 1."""
-    return (for_state(noise, 16) + 0.5) * 2.0**-16
+    whole = for_state(noise, 16)
+    return ((whole.float() if isinstance(whole, Tensor) else whole) + 0.5) * 2.0**-16
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from surestep.state.formats import ORDER, RESIDUAL, SCALES, Format
-from surestep.state.layout import Dims, Layout, fits_storage
+from surestep.state.layout import Dims, Layout, fits_storage, is_lazy
 
 Entry = dict[str, Any]
 
@@ -64,7 +64,7 @@ def _is_usable(value: object, dtype: torch.dtype, shape: Dims, device: torch.dev
         type(value) is Tensor
         and (value.dtype, value.device, value.layout) == (dtype, device, torch.strided)
         and value.shape == shape
-        and not (value.is_inference() or value.is_neg())
+        and not (value.is_inference() or is_lazy(value))
         and fits_storage(value)
     )
 
@@ -163,8 +163,8 @@ def _is_floating(value: object) -> bool:
 
 def read_run(value: Tensor, layout: Layout, start: int, stop: int, device: torch.device) -> Tensor:
     """Return elements `start` to `stop` of a tensor of any strides, in the layout's order."""
-    boxes = [box.reshape(-1) for box in layout.boxes(value.detach(), start, stop)]
-    return torch.cat(boxes).to(device, torch.float32)
+    boxes = layout.boxes(value.detach(), start, stop)
+    return torch.cat([box.to(device, torch.float32).reshape(-1) for box in boxes])
 
 
 def _saved_residual(entry: Entry, shape: Dims, device: torch.device | None) -> Tensor:

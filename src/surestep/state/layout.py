@@ -44,7 +44,7 @@ class Layout:
 
     def is_dense(self, tensor: Tensor) -> bool:
         """Say whether a kernel may walk `tensor`, of this shape, as one run of memory."""
-        if tensor.is_conj() or tensor.is_neg():
+        if is_lazy(tensor):
             return False
         strides = tensor.stride()
         return (
@@ -104,6 +104,11 @@ def extent(tensor: Tensor) -> int:
 def has_address(tensor: Tensor) -> bool:
     """Say whether `data_ptr` leads to the values. A subclass may hold them somewhere else."""
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Say whether the values differ from the memory: conjugated, negated, or zeros with none."""
+    return tensor.is_conj() or tensor.is_neg() or (tensor.numel() > 0 and tensor.data_ptr() == 0)
 
 
 def fits_storage(tensor: Tensor) -> bool:

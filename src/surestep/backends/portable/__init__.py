@@ -21,6 +21,6 @@ def update(
     """Take a step on spans that lie one after another, each padded with zeros to whole blocks.
 
     `arrays` has a matrix with one block a row for "weight", "grad" and each of the format's
-    buffers. The step replaces the matrices. `steps` has each span's count of steps so far.
+    buffers. The step overwrites or replaces them. `steps` has each span's count of steps so far.
     """
     _RULES[type(variant.format)](Work(variant, spans, arrays, steps, hyper))

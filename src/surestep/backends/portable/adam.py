@@ -63,5 +63,7 @@ def _store_moments(work: Work, form: AdamFormat, moments: list[Tensor]) -> None:
     elif form.is_quantised:
         encoded = [codec.encode(x, work.noise) for codec, x in zip(CODECS[form.bits], moments)]
         moments = [codes for codes, _ in encoded]
-        work.arrays[SCALES] = torch.cat([scale for _, scale in encoded], dim=1)
+        # Not torch.cat, which refuses one 16-bit dtype under the other's autocast.
+        for column, (_, scale) in zip(work.arrays[SCALES].split(1, dim=1), encoded):
+            column.copy_(scale)
     work.arrays.update(zip(form.moments, moments))

@@ -42,7 +42,8 @@ class Work:
     def block_lengths(self) -> NDArray[np.int64]:
         """How many elements of each block are real."""
         block = self.variant.format.block
-        return np.minimum(np.asarray(self._spans.length)[self._owner] - self._index * block, block)
+        left = np.asarray(self._spans.length)[self._owner] - self._index * block
+        return np.asarray(np.minimum(left, block))
 
     @cached_property
     def noise(self) -> Tensor:

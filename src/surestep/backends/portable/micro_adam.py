@@ -68,7 +68,8 @@ def _take_largest(work: Work, form: MicroFormat, a: Tensor) -> tuple[Tensor, Ten
 def _load_error(work: Work, form: MicroFormat) -> Tensor:
     codes = unpack_nibbles(work.arrays[ERROR].view(-1, BLOCK // 2)).view(-1, form.quant_block)
     low, high = work.arrays[BOUNDS].view(-1, 2).float().split(1, dim=1)
-    return (low + codes * ((high - low) * (1 / 15))).view(-1, form.block)
+    error: Tensor = low + codes * ((high - low) * (1 / 15))
+    return error.view(-1, form.block)
 
 
 def _store_error(work: Work, form: MicroFormat, error: Tensor) -> None:

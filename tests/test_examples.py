@@ -1,0 +1,86 @@
+"""The examples, and the code in the README and the docstrings, run and give what they claim."""
+
+import doctest
+import re
+
+import pytest
+import torch
+
+import surestep
+from tests.support import ROOT, needs_torch, run_python
+
+EXAMPLES = ROOT / "examples"
+
+
+def losses(output):
+    return [float(number) for number in re.findall(r"loss (\d+\.\d+)", output)]
+
+
+@pytest.mark.parametrize("name", surestep.__all__)
+def test_docstring_examples(name):
+    public = getattr(surestep, name)
+    example = doctest.DocTestParser().get_doctest(public.__doc__, {}, name, None, 0)
+    assert example.examples or issubclass(public, Warning)
+    assert doctest.DocTestRunner().run(example).failed == 0
+
+
+def test_the_readmes_first_example_trains():
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], names)
+    assert {entry["step"].item() for entry in names["optimizer"].state.values()} == {1}
+
+
+def test_the_demo_ends_with_torchs_loss_in_less_memory():
+    output = run_python(EXAMPLES / "demo.py", "--steps", 5)
+    rows = {line.split()[0]: line.split()[1:] for line in output.splitlines() if "AdamW" in line}
+    (loss, _, memory), ours = map(float, rows["torch.optim.AdamW"]), rows["surestep.AdamW"]
+    assert float(ours[0]) == pytest.approx(loss, abs=1e-3)
+    assert float(rows["surestep.AdamW(state_bits=4)"][2]) < memory / 7
+
+
+def test_fine_tuning_follows_torch(tmp_path, monkeypatch, capsys):
+    transformers = pytest.importorskip("transformers")
+    from examples import finetune
+
+    config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=384)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    monkeypatch.setattr(
+        finetune.AutoTokenizer, "from_pretrained", lambda _: transformers.ByT5Tokenizer()
+    )
+    (text := tmp_path / "text.txt").write_text("Sure steps make short journeys. " * 20)
+    runs = []
+    for optimizer in ("surestep", "torch"):
+        options = f"--optimizer={optimizer}", f"--model={tmp_path}", "--steps=8", "--lr=0.01"
+        monkeypatch.setattr("sys.argv", ["finetune.py", str(text), *options])
+        finetune.main()
+        runs.append(losses(capsys.readouterr().out))
+    assert runs[0] == pytest.approx(runs[1], abs=1e-3)
+    assert runs[0][-1] < runs[0][0] - 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252", "utf-16-le"])
+def test_fine_tuning_reads_text_as_it_is_saved_or_names_the_fix(tmp_path, encoding):
+    pytest.importorskip("transformers")
+    from examples.finetune import read_text
+
+    (path := tmp_path / "text.txt").write_bytes("café\r\nau lait".encode(encoding))
+    if encoding in ("cp1252", "utf-16-le"):
+        with pytest.raises(SystemExit, match="--encoding"):
+            read_text(path, None)
+        assert read_text(path, encoding) == "café\nau lait"
+    else:
+        assert read_text(path, None) == "café\nau lait"
+
+
+@needs_torch("2.6")
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_the_fsdp2_example_resumes_on_another_number_of_ranks(tmp_path):
+    launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    first, second = (
+        run_python(
+            *launch, f"--nproc-per-node={size}", EXAMPLES / "fsdp2.py", tmp_path, "--steps=8"
+        )
+        for size in (2, 1)
+    )
+    assert second.startswith("step 9 on 1 ranks")
+    assert losses(second)[0] < losses(first)[0] - 1
