@@ -85,7 +85,7 @@ TASKS = {
         evaluations=8,
         validation_batches=16,
         lr=3e-3,
-        sweep=(1e-3, 3e-3, 1e-2, 3e-2),
+        sweep=(3e-4, 1e-3, 3e-3, 1e-2),
         seeds=5,
     ),
     "finetune": Task(
@@ -98,7 +98,7 @@ TASKS = {
         evaluations=3,
         validation_batches=16,
         lr=1e-4,
-        sweep=(1e-4, 3e-4, 1e-3),
+        sweep=(3e-5, 1e-4, 3e-4),
         seeds=1,
     ),
 }

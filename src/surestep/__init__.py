@@ -1,9 +1,19 @@
 """Adam optimizers for PyTorch that are fast, small, and right in every combination."""
 
+from surestep.compile.blocks import compile_blocks
+from surestep.compile.watch import watch_compiles
 from surestep.optimizers.adam import Adam, AdamW
 from surestep.optimizers.micro_adam import MicroAdam
 from surestep.planning.planner import FallbackWarning
 from surestep.report import describe
 
 __version__ = "0.1.0"
-__all__ = ["Adam", "AdamW", "FallbackWarning", "MicroAdam", "describe"]
+__all__ = [
+    "Adam",
+    "AdamW",
+    "FallbackWarning",
+    "MicroAdam",
+    "compile_blocks",
+    "describe",
+    "watch_compiles",
+]

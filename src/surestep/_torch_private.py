@@ -1,6 +1,9 @@
 """Every private name of torch's that surestep uses, each with its reason. All have tests."""
 
-from collections.abc import Callable, Sequence
+import importlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -60,3 +63,52 @@ def version(tensor: Tensor) -> int:
 def is_fsdp1_shard(param: Tensor) -> bool:
     """Say whether FSDP1 manages `param`. It is a plain tensor that bears no other sign of that."""
     return bool(getattr(param, "_fsdp_flattened", False))
+
+
+def fsdp1_hides_parameters(module: torch.nn.Module) -> bool:
+    """Say whether FSDP1 has `module` with use_orig_params=False. It marks that for Dynamo alone."""
+    return vars(module).get("_fsdp_use_orig_params") is False
+
+
+def checkpointed_module(module: torch.nn.Module) -> object:
+    """Return the module inside torch's activation checkpointing wrapper, or None."""
+    return dict(module.named_children()).get("_checkpoint_wrapped_module")
+
+
+def without_recompile_limit() -> AbstractContextManager[None]:
+    """Lift Dynamo's limits for a while. The accumulated one has no option in `torch.compile`."""
+    config: Any = torch._dynamo.config
+    name = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
+    patch: AbstractContextManager[None] = config.patch({name: 2**30, f"accumulated_{name}": 2**30})
+    return patch
+
+
+@contextmanager
+def tapped_dynamo_logs(listener: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
+    """Show `listener` Dynamo's records of compiles and recompiles, then restore the logging.
+
+    The public `set_logs` would reset all of the user's settings, and cannot restore them. Records
+    that the user had not asked for stay hidden, and so does a warning for which it returns True.
+    """
+    importlib.import_module("torch._dynamo")
+    artifacts = torch._logging._internal.log_state.artifact_names
+
+    def tap(shown_from: int) -> Callable[[logging.LogRecord], bool]:
+        def keep(record: logging.LogRecord) -> bool:
+            is_covered = listener(record) and record.levelno >= logging.WARNING
+            # An outer tap, which has lowered the level, must see the record too.
+            return shown_from <= logging.DEBUG or (record.levelno >= shown_from and not is_covered)
+
+        return keep
+
+    with ExitStack() as undo:
+        if "recompiles" not in artifacts:
+            artifacts.add("recompiles")
+            undo.callback(artifacts.discard, "recompiles")
+        for name in ("torch._dynamo.convert_frame", "torch._dynamo.guards.__recompiles"):
+            logger = logging.getLogger(name)
+            logger.filters.insert(0, tap(logger.getEffectiveLevel()))
+            undo.callback(logger.removeFilter, logger.filters[0])
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.DEBUG)
+        yield

@@ -1,0 +1,1 @@
+"""Tools for torch.compile. They know nothing of the optimizers."""

@@ -1,0 +1,177 @@
+"""Compile a model block by block, with one compiled function for each kind of block.
+
+Dynamo keeps its recompile limit and its history of shapes for each code object, and all blocks of
+a class share one. So it takes the second kind of block for a change of shape, and gives up on the
+ninth. Here each kind gets a copy of the code, under a name of its own, and no limit applies.
+"""
+
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from types import FunctionType, MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from surestep._torch_private import (
+    fsdp1_hides_parameters,
+    hidden_from_dynamo,
+    without_recompile_limit,
+)
+from surestep.compile.discovery import Blocks, find_blocks
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_numbers = itertools.count(1)
+
+
+def _shapes(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return tuple(value.shape), value.dtype
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return tuple(map(_shapes, value)) if isinstance(value, list | tuple) else None
+
+
+def _kind(block: nn.Module) -> Hashable:
+    """Return what identical blocks have in common. Dynamo's guards tell any finer difference."""
+    modules = tuple((name, type(module)) for name, module in block.named_modules())
+    return modules, _shapes([*block.parameters(), *block.buffers()])
+
+
+def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _renamed(function: FunctionType, name: str) -> FunctionType:
+    code = function.__code__.replace(co_name=name)
+    copy = FunctionType(
+        code, function.__globals__, name, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+class _Compiler:
+    """The compiled functions that the blocks of one model share, also with its copies."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options = options
+        self._functions: dict[Hashable, Callable[..., Any]] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Compiler":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Compiler, (self.options,)
+
+    def compiled(self, function: Any, block: nn.Module, inputs: Any) -> Callable[..., Any]:
+        key = function, _kind(block), _shapes(inputs)
+        if key not in self._functions:
+            options = dict(self.options)
+            # After a graph break, the frames of a block's children are compiled on their own.
+            if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+                options.setdefault("isolate_recompiles", True)
+            name = f"{type(block).__name__}.forward[{next(_numbers)}]"
+            self._functions[key] = torch.compile(_renamed(function, name), **options)
+        return self._functions[key]
+
+
+class _CompiledForward:
+    """Stands in for one block's `forward`. Hooks, FSDP's included, run outside it."""
+
+    def __init__(self, block: nn.Module, compiler: _Compiler, custom: Any) -> None:
+        self.__self__, self.compiler = block, compiler
+        self.custom = custom
+        """A `forward` that had been set on the instance, or None."""
+        self._compiled: tuple[Callable[..., Any], Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_compiled": None}
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.custom or MethodType(type(self.__self__).forward, self.__self__)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "__code__", "__func__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    # A torch.compile around the model stops here, and so cannot take the block for its own.
+    @hidden_from_dynamo
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._compiled is None:
+            self._compiled = self._bind((args, kwargs))
+        function, first = self._compiled
+        with without_recompile_limit():
+            return function(first, *args, **kwargs)
+
+    def _bind(self, inputs: Any) -> tuple[Callable[..., Any], Any]:
+        """Choose the function at the first call, when FSDP shows the parameters whole."""
+        block, forward = self.__self__, type(self.__self__).forward
+        if _warn_if_hidden([block]):
+            return _call, self.__wrapped__
+        # Dynamo does not start in torch's own files, but it follows a call into them.
+        if self.custom or type(forward) is not FunctionType or _is_torchs(forward):
+            return self.compiler.compiled(_call, block, inputs), self.__wrapped__
+        return self.compiler.compiled(forward, block, inputs), block
+
+
+def _is_torchs(function: FunctionType) -> bool:
+    return str(function.__globals__.get("__name__")).startswith("torch.")
+
+
+def _warn_if_hidden(blocks: list[nn.Module]) -> bool:
+    hidden = any(map(fsdp1_hides_parameters, blocks))
+    if hidden:
+        warnings.warn(
+            "These blocks run eagerly, since torch.compile compiles nothing under FSDP1 with "
+            "use_orig_params=False. Wrap the model with use_orig_params=True.",
+            stacklevel=3,
+        )
+    return hidden
+
+
+def compile_blocks(model: Model, blocks: Blocks = None, **compile_options: Any) -> Model:
+    """Compile each block of `model` in place, and return the model.
+
+    Identical blocks share one graph, and none falls back to eager, however many kinds there are.
+    It may be called before or after DDP, FSDP and activation checkpointing are applied.
+
+    Args:
+        model: The model, wrapped or not.
+        blocks: A module class, several classes, or a predicate on modules. With None, the blocks
+            are the FSDP units, or those that a Hugging Face model declares, or else the children
+            of the model's lists and every other instance of their classes.
+        compile_options: Passed to `torch.compile`.
+
+    Example:
+        >>> import torch, surestep
+        >>> layers = [torch.nn.Linear(4, 4) for _ in range(12)]
+        >>> model = surestep.compile_blocks(torch.nn.Sequential(*layers), backend="eager")
+        >>> with surestep.watch_compiles(quiet=True) as report, torch.no_grad():
+        ...     output = model(torch.ones(4))
+        >>> [function.compiles for function in report.functions]
+        [1]
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"compile_blocks takes a torch.nn.Module, not {type(model).__name__}.")
+    found = find_blocks(model, blocks)
+    torch.compile(_call, **compile_options)  # Bad options fail now, before the model changes.
+    _warn_if_hidden(found)
+    compiler = _Compiler(compile_options)
+    for block in found:
+        custom = vars(block).get("forward")
+        if isinstance(custom, _CompiledForward):
+            if custom.compiler.options == compile_options:
+                continue
+            custom = custom.custom
+        vars(block)["forward"] = _CompiledForward(block, compiler, custom)
+    return model

@@ -1,0 +1,36 @@
+"""From the text of a failed guard to the cause of a recompile, and its fix."""
+
+import re
+from typing import NamedTuple
+
+
+class Cause(NamedTuple):
+    name: str
+    pattern: str
+    fix: str
+
+
+# The first that matches counts: a weight of another shape belongs to another module.
+CAUSES = (
+    Cause("dtype", r"dtype mismatch", "cast the inputs to one dtype"),
+    Cause("requires_grad", r"requires_grad mismatch", "expected once; keep it the same otherwise"),
+    Cause("mode", r"GLOBAL_STATE changed|\.training\b", "expected once for eval or autocast"),
+    Cause(
+        "another module",
+        r"\._(modules|parameters|buffers)\b|___check_(obj|type)_id\((L\[')?(self|fn|mod)",
+        "use surestep.compile_blocks",
+    ),
+    Cause(
+        "shape",
+        r"(size|stride|rank) mismatch|\.(size|stride)\(\)\[",
+        "pad to a few sizes, or pass dynamic=True",
+    ),
+    Cause("Python number", r"== -?\d[\d.e+-]*$", "pass the changing number as a tensor"),
+)
+FIXES = {cause.name: cause.fix for cause in CAUSES}
+
+
+def classify(reason: str) -> str:
+    """Return the name of the cause, or the reason itself if it is not a known one."""
+    guard = reason.partition("  #")[0].strip()
+    return next((cause.name for cause in CAUSES if re.search(cause.pattern, guard)), guard)

@@ -1,0 +1,90 @@
+"""Report what torch.compile compiled, and why it did so again, from Dynamo's logs."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from surestep._torch_private import tapped_dynamo_logs
+from surestep.compile.causes import FIXES, classify
+
+_STARTED = re.compile(r"torchdynamo start compiling (.+?) (\S.*?:\d+), stack")
+_RECOMPILING = re.compile(r"Recompiling function (.+?) in (.+:\d+)\n")
+_GAVE_UP = re.compile(r"hit config\..*\n\s*function: '(.+?)' \((.+:\d+)\)")
+_REASON = re.compile(r"^\s*- (?:\d+/\d+(?:_\d+)?: )(.+)", re.MULTILINE)
+
+
+@dataclass
+class FunctionReport:
+    name: str
+    location: str
+    compiles: int = 0
+    causes: dict[str, int] = field(default_factory=dict)
+    """How many recompiles each cause had a part in. An unknown cause is the failed guard's text."""
+    hit_limit: bool = False
+    """Whether Dynamo gave up, so that calls which fit none of the graphs now run eagerly."""
+
+
+@dataclass(repr=False)
+class CompileReport:
+    """What `watch_compiles` has seen so far."""
+
+    functions: list[FunctionReport] = field(default_factory=list)
+
+    def _function(self, match: re.Match[str]) -> FunctionReport:
+        for function in self.functions:
+            if (function.name, function.location) == match.groups():
+                return function
+        self.functions.append(FunctionReport(match[1], match[2]))
+        return self.functions[-1]
+
+    def _read(self, record: logging.LogRecord) -> bool:
+        """Take note of a log record, and say whether the report now covers it."""
+        message = record.getMessage()
+        if match := _STARTED.match(message):
+            self._function(match).compiles += 1
+        elif match := _GAVE_UP.search(message):
+            self._function(match).hit_limit = True
+        elif match := _RECOMPILING.match(message):
+            causes = self._function(match).causes
+            for cause in dict.fromkeys(map(classify, _REASON.findall(message))):
+                causes[cause] = causes.get(cause, 0) + 1
+        return match is not None
+
+    def __repr__(self) -> str:
+        rows = [("function", "compiles", "runs eagerly", "cause", "fix")]
+        once = [f for f in self.functions if f.compiles <= 1 and not (f.causes or f.hit_limit)]
+        for function in (f for f in self.functions if f not in once):
+            place = function.location.replace("\\", "/").rpartition("/")[2]
+            eager = "yes, hit the limit" if function.hit_limit else "no"
+            first = f"{function.name} ({place})", str(function.compiles), eager
+            causes = sorted(function.causes.items(), key=lambda item: -item[1])
+            for cause, count in causes or [("not logged", function.compiles - 1)]:
+                rows.append((*first, f"{cause} ({count})", FIXES.get(cause, "keep this the same")))
+                first = "", "", ""
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        summary = f"Compiled once: {len(once)}. Compiled again: {len(self.functions) - len(once)}."
+        return "\n".join([*(lines if len(rows) > 1 else []), summary])
+
+
+@contextmanager
+def watch_compiles(*, quiet: bool = False) -> Iterator[CompileReport]:
+    """Record every compile inside the block, and at its end print a table unless `quiet`.
+
+    Example:
+        >>> import torch, surestep
+        >>> double = torch.compile(lambda x: 2 * x, backend="eager", dynamic=False)
+        >>> with surestep.watch_compiles(quiet=True) as report:
+        ...     results = [double(torch.ones(size)) for size in (2, 3, 4)]
+        >>> [(f.compiles, f.causes, f.hit_limit) for f in report.functions]
+        [(3, {'shape': 2}, False)]
+    """
+    report = CompileReport()
+    try:
+        with tapped_dynamo_logs(report._read):
+            yield report
+    finally:
+        if not quiet:
+            print(report)
