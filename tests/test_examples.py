@@ -18,6 +18,8 @@ def losses(output):
 
 @pytest.mark.parametrize("name", surestep.__all__)
 def test_docstring_examples(name):
+    if "compile" in name and torch.__version__ < "2.6":
+        pytest.skip("needs torch 2.6")
     public = getattr(surestep, name)
     example = doctest.DocTestParser().get_doctest(public.__doc__, {}, name, None, 0)
     assert example.examples or issubclass(public, Warning)

@@ -20,6 +20,7 @@ from surestep._torch_private import (
     hidden_from_dynamo,
     without_recompile_limit,
 )
+from surestep.compile import require_recent_torch
 from surestep.compile.discovery import Blocks, find_blocks
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,7 +36,7 @@ def _shapes(value: Any) -> Hashable:
     return tuple(map(_shapes, value)) if isinstance(value, list | tuple) else None
 
 
-def _kind(block: nn.Module) -> Hashable:
+def _kind(block: nn.Module) -> tuple[Any, ...]:
     """Return what identical blocks have in common. Dynamo's guards tell any finer difference."""
     modules = tuple((name, type(module)) for name, module in block.named_modules())
     return modules, _shapes([*block.parameters(), *block.buffers()])
@@ -161,6 +162,7 @@ def compile_blocks(model: Model, blocks: Blocks = None, **compile_options: Any) 
         >>> [function.compiles for function in report.functions]
         [1]
     """
+    require_recent_torch("compile_blocks")
     if not isinstance(model, nn.Module):
         raise TypeError(f"compile_blocks takes a torch.nn.Module, not {type(model).__name__}.")
     found = find_blocks(model, blocks)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from surestep._torch_private import tapped_dynamo_logs
+from surestep.compile import require_recent_torch
 from surestep.compile.causes import FIXES, classify
 
 _STARTED = re.compile(r"torchdynamo start compiling (.+?) (\S.*?:\d+), stack")
@@ -81,6 +82,7 @@ def watch_compiles(*, quiet: bool = False) -> Iterator[CompileReport]:
         >>> [(f.compiles, f.causes, f.hit_limit) for f in report.functions]
         [(3, {'shape': 2}, False)]
     """
+    require_recent_torch("watch_compiles")
     report = CompileReport()
     try:
         with tapped_dynamo_logs(report._read):
