@@ -7,12 +7,12 @@ replaced. It is handed the current tensors at every step, and says whether it st
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import chain
-from operator import itemgetter
+from operator import add, itemgetter, le, mul
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from surestep._torch_private import increment_all, metadata_guard
 from surestep.backends import portable
@@ -47,6 +47,7 @@ class Batch(ABC):
         tensors += chain.from_iterable(self._state_of(slot.entry) for slot in slots)
         tensors += [slot.grad for slot in slots]
         self._grad_extents = [layout.extent(slot.grad) for slot in slots]
+        self._grad_itemsizes = [slot.grad.itemsize if slot.layout.numel else 0 for slot in slots]
         self._matches = metadata_guard(tensors)
         self._addresses = np.zeros((self._count, FIRST_BUFFER + len(self.format.buffers)), np.int64)
         self._pointers = self._pointers_of(tensors)
@@ -76,12 +77,16 @@ class Batch(ABC):
             if pointers[:-count] != self._pointers[:-count]:
                 return None
             # Freeing or shrinking a gradient's storage moves it too.
-            for grad, extent in zip(tensors[-count:], self._grad_extents):
-                end = grad.storage_offset() * grad.itemsize + extent
-                if extent and end > grad.untyped_storage().nbytes():
-                    return None
+            if not self._fit_their_storage(tensors[-count:]):
+                return None
             self._addresses[:, GRAD], self._pointers = pointers[-count:], pointers
         return tensors
+
+    def _fit_their_storage(self, grads: list[Tensor]) -> bool:
+        """Do `layout.fits_storage` for gradients that match the guard, but quickly."""
+        starts = map(mul, map(Tensor.storage_offset, grads), self._grad_itemsizes)
+        sizes = map(UntypedStorage.nbytes, map(Tensor.untyped_storage, grads))
+        return all(map(le, map(add, starts, self._grad_extents), sizes))
 
     def _column(self, tensors: list[Tensor], column: int) -> list[Tensor]:
         """Return the tensors that one column of the address table stands for."""

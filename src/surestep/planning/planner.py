@@ -1,4 +1,4 @@
-"""Take a step: reuse the last plan if it still fits the tensors, or else make a new one."""
+"""Take a step: reuse a recent plan if it still fits the tensors, or else make a new one."""
 
 import warnings
 from collections import defaultdict
@@ -16,6 +16,9 @@ from surestep.planning.batches import Batch, make_batch
 from surestep.state.keeper import Entry, Keeper
 
 _grad_of: Callable[[Tensor], Any] = attrgetter("grad")
+_TAKES_LISTS = torch.__version__ >= "2.5"
+_PLANS_KEPT = 4
+"""A model with several heads or phases takes turns among a few sets of gradients."""
 
 
 class FallbackWarning(UserWarning):
@@ -32,16 +35,25 @@ def _mark_written(tensors: list[Tensor]) -> None:
                 torch.autograd.graph.increment_version(tensor)
 
 
-_TAKES_LISTS = torch.__version__ >= "2.5"
+def _collect(
+    batches: list[Batch], weights: list[Tensor], grads: list[Tensor], state: dict[Tensor, Entry]
+) -> list[tuple[Batch, list[Tensor]]] | None:
+    """Return each batch with its tensors, or None if any batch no longer fits."""
+    entries, work = list(state.values()), []
+    for batch in batches:
+        tensors = batch.collect(weights, grads, entries)
+        if tensors is None:
+            return None
+        work.append((batch, tensors))
+    return work
 
 
 class Planner:
-    """One optimizer's plan. Everything here runs at every step, so loops over tensors use `map`."""
+    """One optimizer's plans. `step` is the hot path, so its loops over tensors use `map`."""
 
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
-        self._key: object = None
-        self._batches: list[Batch] = []
+        self._plans: list[tuple[object, list[Batch]]] = []
         self._reported: set[str] = set()
 
     def step(
@@ -64,30 +76,21 @@ class Planner:
             params, grads = list(compress(params, chosen)), list(compress(grads, chosen))
         weights, grads = shards.local_pairs(params, grads)
 
-        work = self._collect(weights, grads, state) if key == self._key else None
+        batches = next((batches for known, batches in self._plans if known == key), None)
+        work = None if batches is None else _collect(batches, weights, grads, state)
         if capture.is_active():
-            capture.check(None if work is None else self._batches, hyper)
+            capture.check(None if work is None else batches, hyper)
         if work is None:
-            self._key = None
-            self._batches = self._plan(request(chosen), weights, grads, state)
-            self._key = [*key[:-1], list(map(id, state))]
-            work = self._collect(weights, grads, state)
+            others = [plan for plan in self._plans if plan[0] != key]
+            batches = self._plan(request(chosen), weights, grads, state)
+            key[-1] = list(map(id, state))
+            self._plans = [(key, batches), *others[: _PLANS_KEPT - 1]]
+            work = _collect(batches, weights, grads, state)
             assert work is not None
 
         _mark_written(params if weights is params else params + weights)
-        for batch, tensors in zip(self._batches, work):
+        for batch, tensors in work:
             batch.run(tensors, hyper)
-
-    def _collect(
-        self, weights: list[Tensor], grads: list[Tensor], state: dict[Tensor, Entry]
-    ) -> list[list[Tensor]] | None:
-        entries, work = list(state.values()), []
-        for batch in self._batches:
-            tensors = batch.collect(weights, grads, entries)
-            if tensors is None:
-                return None
-            work.append(tensors)
-        return work
 
     def _plan(
         self,

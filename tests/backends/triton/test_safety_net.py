@@ -8,7 +8,10 @@ from torch.nn import Parameter
 
 import surestep
 from surestep import backends
+from surestep.backends.contract import Variant
+from surestep.state.formats import adam_format
 from tests.support import (
+    FP32,
     INTERPRETER,
     TARGETS,
     assert_identical,
@@ -77,8 +80,7 @@ def test_a_missing_c_compiler_is_named(monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setattr(kernel, "_is_interpreted", lambda _: False)
     monkeypatch.setattr(kernel.self_check, "compare", fail)
-    train(optimizer := surestep.Adam([Parameter(torch.ones(3))], backend="portable"))
-    variant = optimizer._planner._batches[0].route.variant
+    variant = Variant(adam_format(FP32, 1, 32, "nearest", False), FP32, FP32, False)
     monkeypatch.setattr(kernel, "port_of", lambda device: None)
     assert (
         "install gcc or clang"
