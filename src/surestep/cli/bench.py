@@ -9,6 +9,7 @@ import contextlib
 import json
 import statistics
 import sys
+import textwrap
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 
@@ -108,7 +109,7 @@ def measure(
         except Exception as error:  # Peers, and older torch, lack many devices and dtypes.
             if contender.package == "surestep":
                 raise
-            row.error = f"{type(error).__name__}: {str(error).strip().splitlines()[:1]}"[:90]
+            row.error = textwrap.shorten(f"{type(error).__name__}: {error}", 160)
             continue
         size = contenders.state_bytes(optimizer)
         row.state_bytes_per_parameter = size / count
