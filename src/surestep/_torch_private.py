@@ -75,11 +75,16 @@ def checkpointed_module(module: torch.nn.Module) -> object:
     return dict(module.named_children()).get("_checkpoint_wrapped_module")
 
 
-def without_recompile_limit() -> AbstractContextManager[None]:
-    """Lift Dynamo's limits for a while. The accumulated one has no option in `torch.compile`."""
+def settings_for_blocks() -> AbstractContextManager[None]:
+    """Change, for a while, the Dynamo settings that `torch.compile` has no option for.
+
+    The limits are lifted. Hooks are guarded, or a block whose child has one would reuse the graph
+    of an otherwise identical block, and skip the hook.
+    """
     config: Any = torch._dynamo.config
-    name = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
-    patch: AbstractContextManager[None] = config.patch({name: 2**30, f"accumulated_{name}": 2**30})
+    limit = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
+    changes = {limit: 2**30, f"accumulated_{limit}": 2**30, "skip_nnmodule_hook_guards": False}
+    patch: AbstractContextManager[None] = config.patch(changes)
     return patch
 
 
@@ -105,8 +110,8 @@ def tapped_dynamo_logs(listener: Callable[[logging.LogRecord], bool]) -> Iterato
         if "recompiles" not in artifacts:
             artifacts.add("recompiles")
             undo.callback(artifacts.discard, "recompiles")
-        for name in ("torch._dynamo.convert_frame", "torch._dynamo.guards.__recompiles"):
-            logger = logging.getLogger(name)
+        for name in ("convert_frame", "guards.__recompiles", "guards.__recompiles_verbose"):
+            logger = logging.getLogger(f"torch._dynamo.{name}")
             logger.filters.insert(0, tap(logger.getEffectiveLevel()))
             undo.callback(logger.removeFilter, logger.filters[0])
             undo.callback(logger.setLevel, logger.level)

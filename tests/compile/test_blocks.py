@@ -153,6 +153,38 @@ def test_calling_it_twice_is_harmless_and_new_options_apply():
             surestep.compile_blocks(model, backend=backend)(x)
 
 
+def test_hooks_inside_one_of_several_identical_blocks_run():
+    model, x = stack([4, 4, 4]), torch.ones(4)
+    eager = copy.deepcopy(model)
+    surestep.compile_blocks(model, backend=Recorder())
+    for index in (1, 2):
+        for each in (model, eager):
+            each[index].up.register_forward_hook(lambda module, inputs, output: output + 10)
+        torch.testing.assert_close(model(x), eager(x))
+
+
+def test_larger_blocks_replace_those_inside_them():
+    model, backend = stack([4, 5]), Recorder()
+    surestep.compile_blocks(model, nn.Linear, backend=backend)
+    surestep.compile_blocks(model, Block, backend=backend, fullgraph=True)
+    with backend.expect(graphs=2, runs=2):
+        model(torch.ones(4))
+
+
+@needs_torch("2.7")
+def test_exporting_sees_plain_blocks_and_leaves_them_compiled():
+    model, backend, x = stack([4, 5]), Recorder(), torch.ones(4)
+    exported = torch.export.export(surestep.compile_blocks(model, backend=backend), (x,))
+    with backend.expect(graphs=2, runs=2):
+        torch.testing.assert_close(model(x), exported.module()(x))
+
+
+def test_a_nested_tensor_reaches_its_block():
+    model = surestep.compile_blocks(nn.Sequential(nn.ReLU()), backend=Recorder())
+    output = model(torch.nested.nested_tensor([-torch.ones(2), torch.ones(3)]))
+    assert [part.tolist() for part in output.unbind()] == [[0, 0], [1, 1, 1]]
+
+
 def test_a_leftover_compile_around_the_blocks_does_no_harm():
     model, backend = stack(range(2, 13)), Recorder()
     expected = model(x := torch.ones(4))
@@ -212,6 +244,11 @@ def test_a_hugging_face_transformers_layers_share_one_graph():
     surestep.compile_blocks(model, backend=backend)
     with backend.expect(graphs=1, runs=10):
         torch.testing.assert_close(model(tokens, labels=tokens).loss, expected)
+    # With a cache each layer reads an entry of its own, so they are no longer identical.
+    with surestep.watch_compiles(quiet=True) as report:
+        torch.testing.assert_close(model(tokens, labels=tokens, use_cache=True).loss, expected)
+    [function] = report.functions
+    assert (function.compiles, function.causes["cache"], function.hit_limit) == (10, 9, False)
 
 
 def fsdp1(model, use_orig_params=True):

@@ -67,6 +67,14 @@ def test_an_unknown_cause_is_shown_as_it_is(capsys):
     assert cause in capsys.readouterr().out
 
 
+def test_causes_are_found_under_verbose_logging_too():
+    torch._logging.set_logs(recompiles_verbose=True)
+    try:
+        assert watched(scale, [(torch.ones(n),) for n in (2, 3)]).causes == {"shape": 1}
+    finally:
+        torch._logging.set_logs()
+
+
 def test_watchers_nest_and_logging_is_restored_after_an_error():
     def settings():
         loggers = [logging.getLogger(n) for n in logging.root.manager.loggerDict if "_dynamo" in n]

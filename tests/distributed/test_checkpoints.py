@@ -8,6 +8,7 @@ import torch
 from torch import distributed
 
 import surestep
+from surestep.planning import shards
 from tests.distributed import wrappers
 from tests.distributed.wrappers import RANKS, build, fit, local_state, whole, whole_weights
 from tests.support import ADAM_SETUPS, BF16, FP32, SETUPS, Setup, assert_identical, combinations
@@ -221,25 +222,24 @@ def test_each_ranks_own_state_dict_resumes(ranks, wrapper, setup):
     ranks(3, per_rank, setup, wrapper)
 
 
-def swap_state_dicts(setup, wrapper):
+def swap_state_dicts(setup, wrapper, as_local_tensors):
     model, optimizer = build(setup, wrapper)
     fit(model, optimizer, wrapper)
     state, states = optimizer.state_dict(), [None, None]
-    if wrapper == "fsdp2":
-        local = surestep.planning.shards.local
-        state["state"] = {i: {k: local(v) for k, v in e.items()} for i, e in state["state"].items()}
+    if as_local_tensors:
+        entries = state["state"].items()
+        state["state"] = {i: {k: shards.local(v) for k, v in e.items()} for i, e in entries}
     distributed.all_gather_object(states, state)
-    with pytest.raises(ValueError, match=r"another shard|whole parameter's"):
+    with pytest.raises(ValueError, match=r"another (rank's )?shard|whole parameter's"):
         optimizer.load_state_dict(states[1 - distributed.get_rank()])
 
 
 @pytest.mark.parametrize(
-    ("setup", "wrapper"),
-    [(MICRO, "fsdp1"), (MICRO, "fsdp1-orig"), (MICRO, "fsdp2"), (SETUPS[0], "fsdp2")],
-    ids=str,
+    ("wrapper", "as_local_tensors"),
+    [("fsdp1", False), ("fsdp1-orig", False), ("fsdp2", False), ("fsdp2", True)],
 )
-def test_another_ranks_state_is_refused(ranks, setup, wrapper):
-    ranks(2, swap_state_dicts, setup, wrapper)
+def test_another_ranks_state_is_refused(ranks, setup, wrapper, as_local_tensors):
+    ranks(2, swap_state_dicts, setup, wrapper, as_local_tensors)
 
 
 def refuse_resharding(folder, mode):

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from surestep._torch_private import (
     fsdp1_hides_parameters,
     hidden_from_dynamo,
-    without_recompile_limit,
+    settings_for_blocks,
 )
 from surestep.compile import require_recent_torch
 from surestep.compile.discovery import Blocks, find_blocks
@@ -30,7 +30,7 @@ _numbers = itertools.count(1)
 
 def _shapes(value: Any) -> Hashable:
     if isinstance(value, Tensor):
-        return tuple(value.shape), value.dtype
+        return None if value.is_nested else (tuple(value.shape), value.dtype)
     if isinstance(value, Mapping):
         value = list(value.values())
     return tuple(map(_shapes, value)) if isinstance(value, list | tuple) else None
@@ -108,10 +108,12 @@ class _CompiledForward:
     # A torch.compile around the model stops here, and so cannot take the block for its own.
     @hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.jit.is_tracing() or getattr(torch.compiler, "is_exporting", bool)():
+            return self.__wrapped__(*args, **kwargs)
         if self._compiled is None:
             self._compiled = self._bind((args, kwargs))
         function, first = self._compiled
-        with without_recompile_limit():
+        with settings_for_blocks():
             return function(first, *args, **kwargs)
 
     def _bind(self, inputs: Any) -> tuple[Callable[..., Any], Any]:
@@ -138,6 +140,14 @@ def _warn_if_hidden(blocks: list[nn.Module]) -> bool:
             stacklevel=3,
         )
     return hidden
+
+
+def _restore(module: nn.Module) -> None:
+    forward = vars(module).get("forward")
+    if isinstance(forward, _CompiledForward):
+        del vars(module)["forward"]
+        if forward.custom is not None:
+            vars(module)["forward"] = forward.custom
 
 
 def compile_blocks(model: Model, blocks: Blocks = None, **compile_options: Any) -> Model:
@@ -169,11 +179,12 @@ def compile_blocks(model: Model, blocks: Blocks = None, **compile_options: Any) 
     torch.compile(_call, **compile_options)  # Bad options fail now, before the model changes.
     _warn_if_hidden(found)
     compiler = _Compiler(compile_options)
+    # Blocks of an earlier call that lie inside the new ones would break their graphs.
+    for module in {inner for block in found for inner in block.modules()}.difference(found):
+        _restore(module)
     for block in found:
-        custom = vars(block).get("forward")
-        if isinstance(custom, _CompiledForward):
-            if custom.compiler.options == compile_options:
-                continue
-            custom = custom.custom
-        vars(block)["forward"] = _CompiledForward(block, compiler, custom)
+        forward = vars(block).get("forward")
+        if not isinstance(forward, _CompiledForward) or forward.compiler.options != compile_options:
+            _restore(block)
+            vars(block)["forward"] = _CompiledForward(block, compiler, vars(block).get("forward"))
     return model

@@ -16,9 +16,14 @@ CAUSES = (
     Cause("requires_grad", r"requires_grad mismatch", "expected once; keep it the same otherwise"),
     Cause("mode", r"GLOBAL_STATE changed|\.training\b", "expected once for eval or autocast"),
     Cause(
+        "cache",
+        r"past_key_value|\.layer_idx\b|\.layers\[\d+\]\.(is_initialized|keys|values)",
+        "pass use_cache=False to train",
+    ),
+    Cause(
         "another module",
         r"\._(modules|parameters|buffers)\b|___check_(obj|type)_id\((L\[')?(self|fn|mod)",
-        "use surestep.compile_blocks",
+        "use surestep.compile_blocks, where it is harmless",
     ),
     Cause(
         "shape",

@@ -15,6 +15,7 @@ from surestep.state.keeper import Entry, Keeper, StateError
 from surestep.state.layout import Layout
 
 StateDict = dict[str, Any]
+_FSDP1_SHARD = "fsdp1_shard"
 
 
 def refusal(reason: str) -> ValueError:
@@ -64,7 +65,14 @@ def save(state_dict: StateDict, requests: list[Request], keeper: Keeper) -> Stat
             )
         for key, (_, padded) in _stacked_lengths(request, keeper).items():
             saved[key] = stacks.stack(param, saved[key], padded)
-    return {**state_dict, "state": state}
+    # At the top, where FSDP1 drops it when it gathers the state, and torch's optimizers ignore it.
+    shard = _fsdp1_shard(requests)
+    return {**state_dict, "state": state, **({_FSDP1_SHARD: shard} if shard else {})}
+
+
+def _fsdp1_shard(requests: list[Request]) -> list[int] | None:
+    params = (request.param for request in requests if is_fsdp1_shard(request.param))
+    return next(map(stacks.identity, params), None)
 
 
 def _stacked_lengths(request: Request, keeper: Keeper) -> dict[str, tuple[int, int]]:
@@ -86,6 +94,13 @@ def checked_entries(
     state_dict: StateDict, requests: list[Request], keeper: Keeper
 ) -> tuple[list[tuple[Request, Entry]], dict[Any, Any]]:
     """Return this rank's part of each saved entry, and the state that is no parameter's."""
+    shard = _fsdp1_shard(requests)
+    if shard and state_dict.get(_FSDP1_SHARD, shard) != shard:
+        raise refusal(
+            f"it holds another shard's state: [world size, rank] is {state_dict[_FSDP1_SHARD]} "
+            f"there and {shard} here. Load each rank's own, or use FSDP.optim_state_dict. If the "
+            f"two ranks are replicas, delete the key '{_FSDP1_SHARD}'."
+        )
     others, entries = dict(state_dict["state"]), []
     for index, request in zip(_ids(state_dict), requests):
         entry = others.pop(index, {})

@@ -114,4 +114,11 @@ def own_part(param: Tensor, key: str, value: Any) -> Any:
             f"'{key}' is sharded over a device mesh that the parameter is not on; "
             "torch.distributed.checkpoint can reshard it"
         )
+    # A pickled DTensor holds one rank's part, and its mesh remembers whose.
+    places = value.device_mesh.get_coordinate(), cast(Any, param).device_mesh.get_coordinate()
+    if any(a != b and not how.is_replicate() for a, b, how in zip(*places, value.placements)):
+        raise StateError(
+            f"'{key}' is another rank's shard; save on every rank, or with "
+            "torch.distributed.checkpoint"
+        )
     return _placed_like(param, value)
