@@ -108,7 +108,7 @@ class _CompiledForward:
     # A torch.compile around the model stops here, and so cannot take the block for its own.
     @hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.jit.is_tracing() or getattr(torch.compiler, "is_exporting", bool)():
+        if _is_exporting():
             return self.__wrapped__(*args, **kwargs)
         if self._compiled is None:
             self._compiled = self._bind((args, kwargs))
@@ -125,6 +125,11 @@ class _CompiledForward:
         if self.custom or type(forward) is not FunctionType or _is_torchs(forward):
             return self.compiler.compiled(_call, block, inputs), self.__wrapped__
         return self.compiler.compiled(forward, block, inputs), block
+
+
+def _is_exporting() -> bool:
+    is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return bool(is_tracing or getattr(torch.compiler, "is_exporting", lambda: False)())
 
 
 def _is_torchs(function: FunctionType) -> bool:

@@ -23,7 +23,7 @@ CAUSES = (
     Cause(
         "another module",
         r"\._(modules|parameters|buffers)\b|___check_(obj|type)_id\((L\[')?(self|fn|mod)",
-        "use surestep.compile_blocks, where it is harmless",
+        "use surestep.compile_blocks",
     ),
     Cause(
         "shape",
@@ -32,7 +32,12 @@ CAUSES = (
     ),
     Cause("Python number", r"== -?\d[\d.e+-]*$", "pass the changing number as a tensor"),
 )
-FIXES = {cause.name: cause.fix for cause in CAUSES}
+
+
+def fix(cause: str, function: str) -> str:
+    if cause == "another module" and re.search(r"\.forward\[\d+\]", function):
+        return "none needed: these blocks differ, and no limit applies"
+    return next((known.fix for known in CAUSES if known.name == cause), "keep this the same")
 
 
 def classify(reason: str) -> str:

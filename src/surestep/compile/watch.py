@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from surestep._torch_private import tapped_dynamo_logs
 from surestep.compile import require_recent_torch
-from surestep.compile.causes import FIXES, classify
+from surestep.compile.causes import classify, fix
 
 _STARTED = re.compile(r"torchdynamo start compiling (.+?) (\S.*?:\d+), stack")
 _RECOMPILING = re.compile(r"Recompiling function (.+?) in (.+:\d+)\n")
@@ -62,7 +62,7 @@ class CompileReport:
             first = f"{function.name} ({place})", str(function.compiles), eager
             causes = sorted(function.causes.items(), key=lambda item: -item[1])
             for cause, count in causes or [("not logged", function.compiles - 1)]:
-                rows.append((*first, f"{cause} ({count})", FIXES.get(cause, "keep this the same")))
+                rows.append((*first, f"{cause} ({count})", fix(cause, function.name)))
                 first = "", "", ""
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
