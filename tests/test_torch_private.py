@@ -40,3 +40,13 @@ def test_the_version_counts_writes_through_an_alias():
 @pytest.mark.skipif(sys.platform != "linux", reason="other builds have other OpenMP libraries")
 def test_torchs_openmp_team_is_found():
     assert "OpenMP" in threads.describe()
+
+
+def test_the_settings_for_blocks_nest_and_restore_what_they_found():
+    config = pytest.importorskip("torch._dynamo").config
+    for limit in (5, 6):
+        with config.patch(cache_size_limit=limit):
+            with private.settings_for_blocks(), private.settings_for_blocks():
+                assert config.cache_size_limit == config.accumulated_cache_size_limit == 2**30
+                assert not config.skip_nnmodule_hook_guards
+            assert config.cache_size_limit == limit

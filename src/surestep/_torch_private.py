@@ -75,17 +75,27 @@ def checkpointed_module(module: torch.nn.Module) -> object:
     return dict(module.named_children()).get("_checkpoint_wrapped_module")
 
 
-def settings_for_blocks() -> AbstractContextManager[None]:
+_idle_patches: list[AbstractContextManager[None]] = []
+"""Making a patch defines a class, which is too slow for every call of a block."""
+
+
+@contextmanager
+def settings_for_blocks() -> Iterator[None]:
     """Change, for a while, the Dynamo settings that `torch.compile` has no option for.
 
     The limits are lifted. Hooks are guarded, or a block whose child has one would reuse the graph
     of an otherwise identical block, and skip the hook.
     """
-    config: Any = torch._dynamo.config
-    limit = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
-    changes = {limit: 2**30, f"accumulated_{limit}": 2**30, "skip_nnmodule_hook_guards": False}
-    patch: AbstractContextManager[None] = config.patch(changes)
-    return patch
+    try:
+        patch = _idle_patches.pop()
+    except IndexError:
+        config: Any = torch._dynamo.config
+        limit = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
+        limits = {limit: 2**30, f"accumulated_{limit}": 2**30}
+        patch = config.patch({**limits, "skip_nnmodule_hook_guards": False})
+    with patch:
+        yield
+    _idle_patches.append(patch)
 
 
 @contextmanager
