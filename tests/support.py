@@ -73,6 +73,12 @@ ADAM_SETUPS = [
     Setup("adamw4-fp16", surestep.AdamW, FP16, {"state_bits": 4, "weight_rounding": "compensated"}),
 ]
 SETUPS = [*ADAM_SETUPS, Setup("micro-bf16", surestep.MicroAdam, BF16, {"m": 3})]
+QUICK_PAIRS = [
+    (setup, target)
+    for setup, target in itertools.product(SETUPS, TARGETS)
+    if target != INTERPRETER or setup == SETUPS[0] or os.environ.get("SURESTEP_TEST_ALL")
+]
+"""Every setup on every target, but one alone in Triton's interpreter, which is slow."""
 
 
 def combinations(**axes):

@@ -3,6 +3,7 @@
 from surestep.compile.blocks import compile_blocks
 from surestep.compile.watch import watch_compiles
 from surestep.optimizers.adam import Adam, AdamW
+from surestep.optimizers.in_backward import step_in_backward
 from surestep.optimizers.micro_adam import MicroAdam
 from surestep.planning.planner import FallbackWarning
 from surestep.report import describe
@@ -15,5 +16,6 @@ __all__ = [
     "MicroAdam",
     "compile_blocks",
     "describe",
+    "step_in_backward",
     "watch_compiles",
 ]

@@ -2,6 +2,8 @@
 
 import importlib
 import logging
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import attrgetter
@@ -63,6 +65,17 @@ def version(tensor: Tensor) -> int:
 def is_fsdp1_shard(param: Tensor) -> bool:
     """Say whether FSDP1 manages `param`. It is a plain tensor that bears no other sign of that."""
     return bool(getattr(param, "_fsdp_flattened", False))
+
+
+def is_called_by_zero() -> bool:
+    """Say whether ZeroRedundancyOptimizer is among the callers. It tells its optimizer nothing."""
+    names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return "torch.distributed.optim.zero_redundancy_optimizer" in names
+
+
+def has_scaled(scaler: object) -> bool:
+    """Say whether a GradScaler has scaled a loss yet. `get_scale` answers the same either way."""
+    return getattr(scaler, "_scale", None) is not None
 
 
 def fsdp1_hides_parameters(module: torch.nn.Module) -> bool:

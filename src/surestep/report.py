@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from surestep.backends.contract import UnavailableError
-from surestep.optimizers.base import FusedOptimizer
+from surestep.optimizers.base import require_ours
 from surestep.planning import shards, slots
 from surestep.state.formats import MIN_QUANTISED, REAL_DTYPES, AdamFormat
 from surestep.state.keeper import Entry, Keeper
@@ -81,11 +81,7 @@ def describe(optimizer: Optimizer) -> Report:
         >>> [(row.format, row.state_bytes) for row in report.parameters]
         [('4-bit', 1114116), ('fp32', 8196)]
     """
-    if not isinstance(optimizer, FusedOptimizer):
-        raise TypeError(
-            f"describe() takes one of surestep's optimizers, not {type(optimizer).__name__}. "
-            "If a library has wrapped yours, pass the one inside."
-        )
+    optimizer = require_ours(optimizer, "describe")
     groups = optimizer.param_groups
     own = optimizer._options.read(groups)
     with torch.no_grad():

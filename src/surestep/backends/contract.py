@@ -1,5 +1,6 @@
 """What planning hands to a backend: a kernel variant, runs of elements, and hyperparameters."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -16,11 +17,14 @@ Addresses = NDArray[np.int64]
 
 WEIGHT, GRAD, STEP, FIRST_BUFFER = range(4)
 
-# The columns of the hyperparameter table. Each optimizer gives the last two its own meaning.
+# The columns of the hyperparameter table. Each optimizer gives 5 and 6 its own meaning.
 LR, BETA1, BETA2, EPS, WEIGHT_DECAY = range(5)
 MAXIMIZE, DECOUPLED = 5, 6
 ALPHA = 5
-HYPER_COLUMNS = 7
+GRAD_SCALE = 7
+"""The factor that clips the gradients. The Triton kernels skip a step if it is NaN."""
+UNCLIPPED = 1.0
+HYPER_COLUMNS = 8
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,10 @@ class Span(NamedTuple):
     """Whether the run ends the parameter, so that its step counter advances afterwards."""
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 class Hyper:
     """One step's hyperparameters: a row for each group.
 
@@ -69,6 +77,15 @@ class Hyper:
         self.values = values
         self.remote = remote
         """Tensors that stand in for `values[row, column]`."""
+
+    def scaled(self, scale: Tensor) -> "Hyper":
+        """Return the same with every group's GRAD_SCALE set."""
+        if not scale.is_cpu:
+            cells = [(group, GRAD_SCALE) for group in range(len(self.values))]
+            return Hyper(self.values, self.remote | dict.fromkeys(cells, scale))
+        values = self.values.copy()
+        values[:, GRAD_SCALE] = scale.item()
+        return Hyper(values, self.remote)
 
     @cached_property
     def on_host(self) -> NDArray[np.float64]:
@@ -82,8 +99,7 @@ class Hyper:
     def on_device(self, device: torch.device) -> Tensor:
         if device.type == "cpu":
             return torch.from_numpy(self.on_host)
-        dtype = torch.float32 if device.type == "mps" else torch.float64
-        table = torch.from_numpy(self.values).to(dtype).to(device)
+        table = torch.from_numpy(self.values).to(widest_float(device)).to(device)
         for cell, tensor in self.remote.items():
             table[cell].copy_(tensor.reshape(()))
         return table
@@ -99,6 +115,9 @@ class Kernel(Protocol):
     """A compiled variant, which works on raw addresses."""
 
     def bind(self, spans: list[Span]) -> Launch: ...
+
+    def bind_norm(self, spans: list[Span]) -> Callable[[NDArray[np.int64]], Tensor]:
+        """Return a function from the gradients' addresses to the fp64 sum of their squares."""
 
 
 class UnavailableError(RuntimeError):

@@ -12,9 +12,10 @@ from surestep.state.formats import RESIDUAL, AdamFormat, MicroFormat
 _SPAN = Span(length=2048 + 165, group=0, noise_key=12345, noise_block=7, is_last=True)
 # Adam maximizes, and takes half of its decay as L2 and half decoupled.
 _HYPER = {
-    AdamFormat: [0.25, 0.75, 0.875, 0.125, 0.5, 1.0, 0.5],
-    MicroFormat: [0.25, 0.75, 0.875, 0.125, 0.5, 0.25, 0.0],
+    AdamFormat: [0.25, 0.75, 0.875, 0.125, 0.5, 1.0, 0.5, 0.75],
+    MicroFormat: [0.25, 0.75, 0.875, 0.125, 0.5, 0.25, 0.0, 0.75],
 }
+_NORM_LENGTH = 8192 + 165
 _WARM_STEPS = 2
 _MISMATCHES_ALLOWED = 0.01
 """Rounding is discontinuous, so one different last bit can change a code."""
@@ -64,4 +65,13 @@ def compare(kernel: Kernel, variant: Variant, device: torch.device) -> str | Non
         is_exact = column == GRAD or stream.real_dtype.itemsize >= 4
         if wrong > (0 if is_exact else max(_MISMATCHES_ALLOWED, 1.5 / len(actual))):
             return f"{wrong:.0%} of '{stream.key}' is wrong"
-    return None
+    return _compare_norm(kernel, variant, device)
+
+
+def _compare_norm(kernel: Kernel, variant: Variant, device: torch.device) -> str | None:
+    grad = torch.linspace(-2, 1, _NORM_LENGTH, device="cpu").to(variant.grad_dtype)
+    on_device = grad.to(device)
+    measure = kernel.bind_norm([_SPAN._replace(length=_NORM_LENGTH)])
+    actual = measure(np.array([on_device.data_ptr()], np.int64)).cpu()
+    is_right = actual.isclose(grad.double().square().sum(), rtol=1e-9)
+    return None if is_right else "the gradient's norm is wrong"

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from surestep.backends.contract import UNCLIPPED
 from surestep.optimizers import hyperparameters
 from surestep.optimizers.base import FusedOptimizer, Params
 from surestep.optimizers.options import Backend, Group, Options, WeightRounding
@@ -34,6 +35,8 @@ class Adam(FusedOptimizer):
         weight_rounding: How bf16 and fp16 weights take updates that are too small for them.
         seed: Seeds the rounding noise.
         backend: "auto" picks the fastest for each tensor. A named backend raises if it cannot run.
+        max_grad_norm: Clip the gradients to this global norm inside the step, and skip a step
+            whose norm is not finite. See `grad_norm` and `skipped_steps`.
 
     Example:
         >>> import torch, surestep
@@ -67,6 +70,7 @@ class Adam(FusedOptimizer):
         weight_rounding: WeightRounding = "stochastic",
         seed: int = 0,
         backend: Backend = "auto",
+        max_grad_norm: float | Tensor | None = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -81,13 +85,15 @@ class Adam(FusedOptimizer):
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
         }
-        super().__init__(params, defaults, Options(backend, state_bits, weight_rounding, seed))
+        own = Options(backend, state_bits, weight_rounding, seed)
+        super().__init__(params, defaults, own, max_grad_norm)
 
     def _row(self, group: Group) -> tuple[Any, ...]:
         return (
             *hyperparameters.common_values(group),
             1.0 if group["maximize"] else 0.0,
             1.0 if group["decoupled_weight_decay"] else 0.0,
+            UNCLIPPED,
         )
 
     def _structure(self, group: Group, own: Options) -> Hashable:
@@ -142,6 +148,7 @@ class AdamW(Adam):
         weight_rounding: WeightRounding = "stochastic",
         seed: int = 0,
         backend: Backend = "auto",
+        max_grad_norm: float | Tensor | None = None,
     ) -> None:
         super().__init__(
             params,
@@ -160,6 +167,7 @@ class AdamW(Adam):
             weight_rounding=weight_rounding,
             seed=seed,
             backend=backend,
+            max_grad_norm=max_grad_norm,
         )
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:

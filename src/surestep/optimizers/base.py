@@ -5,13 +5,16 @@ from dataclasses import asdict
 from itertools import chain, repeat
 from typing import Any, ClassVar, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surestep._torch_private import hidden_from_dynamo
-from surestep.optimizers import checkpoint, hyperparameters, options
+from surestep._torch_private import hidden_from_dynamo, is_called_by_zero
+from surestep.backends.contract import Hyper
+from surestep.optimizers import checkpoint, hazards, hyperparameters, options
 from surestep.optimizers.checkpoint import StateDict
+from surestep.optimizers.clipping import Clipper, Limit
 from surestep.optimizers.options import Group, Options, OptionTable
 from surestep.optimizers.tensor_links import TensorLinks, detach_values
 from surestep.planning import slots
@@ -22,7 +25,7 @@ from surestep.state.keeper import Entry, Keeper
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 
 
-def _all_params(groups: list[Group]) -> list[Tensor]:
+def all_params(groups: list[Group]) -> list[Tensor]:
     return list(chain.from_iterable([group["params"] for group in groups]))
 
 
@@ -47,18 +50,43 @@ class FusedOptimizer(Optimizer):
         """Return the group that a checkpoint's group becomes, or raise ValueError."""
         raise NotImplementedError
 
-    def __init__(self, params: Params, defaults: Group, own: Options) -> None:
+    def __init__(self, params: Params, defaults: Group, own: Options, limit: Limit) -> None:
         self._check_group(defaults, own)
         detach_values(defaults)
-        self._start(own)
+        self._start(own, is_called_by_zero())
+        self._clipper.set_limit(limit, [])
         super().__init__(params, defaults)
 
-    def _start(self, default: Options) -> None:
+    def _start(self, default: Options, under_zero: bool) -> None:
         # These are changed in place and never rebound, since Lightning steps through a proxy.
         self._options = OptionTable(default)
         self._links = TensorLinks()
         self._reader = hyperparameters.Reader(self._columns)
         self._planner = Planner(self._keeper)
+        self._clipper = Clipper(under_zero)
+        self._in_backward: list[Callable[[list[Tensor], np.ndarray], None]] = []
+        """While `step_in_backward` is on, the function that closes its step."""
+
+    @property
+    def max_grad_norm(self) -> Limit:
+        """The global norm to which each step clips the gradients, or None. It may be set."""
+        return self._clipper.limit
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, limit: Limit) -> None:
+        if limit is not None and self._in_backward:
+            raise ValueError(hazards.CLIPPING)
+        self._clipper.set_limit(limit, all_params(self.param_groups))
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's norm before clipping. None without `max_grad_norm`, or before a step."""
+        return self._clipper.norm
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps a non-finite norm has skipped. Reading it waits for the device."""
+        return int(self._clipper.skipped)
 
     def _check_group(self, group: Group, own: Options, scheduled: bool = False) -> None:
         hyperparameters.check(self._columns, self._row(group), scheduled)
@@ -72,9 +100,12 @@ class FusedOptimizer(Optimizer):
         known = self._options.read(self.param_groups)
         own = self._options.default.with_overrides(param_group)
         self._check_group({**self.defaults, **param_group}, own)
-        if not isinstance(param_group["params"], Tensor | set):
-            listed = param_group["params"] = list(param_group["params"])
-            _refuse_duplicates([p[1] if isinstance(p, tuple) else p for p in listed])
+        listed = param_group["params"]
+        if not isinstance(listed, Tensor | set):
+            listed = param_group["params"] = list(listed)
+        params = [listed] if isinstance(listed, Tensor) else list(map(_unnamed, listed))
+        _refuse_duplicates(params)
+        self._clipper.check([param_group], params)
         if not options.NAMES.isdisjoint(param_group):
             # The options are about to be taken out, and the caller may use this dict again.
             param_group = dict(param_group)
@@ -100,20 +131,28 @@ class FusedOptimizer(Optimizer):
     # The kernel is already fused. Hidden from Dynamo, a changing lr cannot cause a recompile.
     @hidden_from_dynamo
     def _update(self) -> None:
-        groups = self.param_groups
+        groups, params, clipper = self.param_groups, all_params(self.param_groups), self._clipper
         with torch.no_grad():
-            own = self._options.read(groups)
-            self._links.propagate()
-            hyper = self._reader.read(map(self._row, groups))
-            sizes = [len(group["params"]) for group in groups]
-            settings = [*sizes, *own, *map(self._structure, groups, own)]
+            clipper.check(groups, params)
+            own, hyper, structures = self._read_groups()
+            for close in self._in_backward:
+                close(params, hyper.values)
             self._planner.step(
-                _all_params(groups),
+                params,
                 self.state,
                 hyper,
-                settings,
+                [*(len(group["params"]) for group in groups), *own, *structures],
                 lambda chosen: self._requests(groups, own, chosen),
+                None if clipper.limit is None else clipper.scale,
             )
+
+    def _read_groups(self) -> tuple[list[Options], Hyper, list[Hashable]]:
+        """Check and return what the groups ask of a step that starts now."""
+        groups = self.param_groups
+        own = self._options.read(groups)
+        self._links.propagate()
+        hyper = self._reader.read(map(self._row, groups))
+        return own, hyper, list(map(self._structure, groups, own))
 
     @hidden_from_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -122,7 +161,7 @@ class FusedOptimizer(Optimizer):
             super().zero_grad()
             return
         # With `fused` or `foreach` torch zeroes a list in one call, which fails on a mix of meshes.
-        for param in _all_params(self.param_groups):
+        for param in all_params(self.param_groups):
             if (grad := param.grad) is not None:
                 (grad.requires_grad_(False) if grad.is_leaf else grad.detach_()).zero_()
 
@@ -130,7 +169,7 @@ class FusedOptimizer(Optimizer):
         self, groups: list[Group], own: list[Options], chosen: Iterable[bool] | None = None
     ) -> list[slots.Request]:
         """Describe the chosen parameters, or all of them."""
-        _refuse_duplicates(_all_params(groups))
+        _refuse_duplicates(all_params(groups))
         places = [(g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))]
         requests = []
         for position, ((g, i), is_chosen) in enumerate(zip(places, chosen or repeat(True))):
@@ -209,6 +248,7 @@ class FusedOptimizer(Optimizer):
                     )
                 group = self._loaded_group(saved, live)
                 self._check_group(group, own_options, scheduled=True)
+                self._clipper.check([group], [])
             except ValueError as error:
                 raise checkpoint.refusal(str(error)) from None
             options.remove_from(group)
@@ -219,7 +259,11 @@ class FusedOptimizer(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         # Plain data only, so that a pickle does not depend on the names of private classes.
         own = [self._options.default, *self._options.read(self.param_groups)]
-        extra = {"options": list(map(asdict, own)), "links": self._links.export()}
+        extra = {
+            "options": list(map(asdict, own)),
+            "links": self._links.export(),
+            "clipping": dict(vars(self._clipper), skipped=self._clipper.skipped.clone()),
+        }
         return {**super().__getstate__(), "surestep": extra}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -228,9 +272,23 @@ class FusedOptimizer(Optimizer):
         super().__setstate__(state)
         if extra is not None:
             default, *own = (Options(**fields) for fields in extra["options"])
-            self._start(default)
+            self._start(default, under_zero=False)
+            vars(self._clipper).update(extra.get("clipping", {}))
             self._options.assign(self.param_groups, own)
             self._links.restore(extra["links"])
+
+
+def require_ours(optimizer: Optimizer, caller: str) -> FusedOptimizer:
+    if not isinstance(optimizer, FusedOptimizer):
+        raise TypeError(
+            f"{caller}() takes one of surestep's optimizers, not {type(optimizer).__name__}. "
+            "If a library has wrapped yours, pass the one inside."
+        )
+    return optimizer
+
+
+def _unnamed(param: Any) -> Any:
+    return param[1] if isinstance(param, tuple) else param
 
 
 def _members(group: Group) -> Group:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from surestep.backends.contract import UNCLIPPED
 from surestep.optimizers import hyperparameters
 from surestep.optimizers.base import FusedOptimizer, Params
 from surestep.optimizers.options import Backend, Group, Options, WeightRounding
@@ -42,6 +43,8 @@ class MicroAdam(FusedOptimizer):
         weight_rounding: How bf16 and fp16 weights take updates that are too small for them.
         seed: Seeds the rounding noise.
         backend: "auto" picks the fastest for each tensor. A named backend raises if it cannot run.
+        max_grad_norm: Clip the gradients to this global norm inside the step, and skip a step
+            whose norm is not finite. See `grad_norm` and `skipped_steps`.
 
     Example:
         >>> import torch, surestep
@@ -71,6 +74,7 @@ class MicroAdam(FusedOptimizer):
         weight_rounding: WeightRounding = "stochastic",
         seed: int = 0,
         backend: Backend = "auto",
+        max_grad_norm: float | Tensor | None = None,
     ) -> None:
         defaults = {
             "m": m,
@@ -84,10 +88,11 @@ class MicroAdam(FusedOptimizer):
             # Here, and not at the top of the state dict, where distributed checkpoint drops it.
             "format_version": FORMAT_VERSION,
         }
-        super().__init__(params, defaults, Options(backend, None, weight_rounding, seed))
+        own = Options(backend, None, weight_rounding, seed)
+        super().__init__(params, defaults, own, max_grad_norm)
 
     def _row(self, group: Group) -> tuple[Any, ...]:
-        return *hyperparameters.common_values(group), group["alpha"], 0.0
+        return *hyperparameters.common_values(group), group["alpha"], 0.0, UNCLIPPED
 
     def _structure(self, group: Group, own: Options) -> tuple[int, float, int]:
         if own.state_bits is not None:

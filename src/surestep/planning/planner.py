@@ -5,14 +5,15 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from itertools import compress, repeat
 from operator import attrgetter, is_not
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from surestep.backends.contract import Hyper
-from surestep.planning import aliases, capture, shards, slots
+from surestep.planning import aliases, capture, interrupts, shards, slots
 from surestep.planning.batches import Batch, make_batch
+from surestep.planning.norm import Meter
 from surestep.state.keeper import Entry, Keeper
 
 _grad_of: Callable[[Tensor], Any] = attrgetter("grad")
@@ -35,6 +36,12 @@ def _mark_written(tensors: list[Tensor]) -> None:
                 torch.autograd.graph.increment_version(tensor)
 
 
+class _Plan(NamedTuple):
+    key: object
+    batches: list[Batch]
+    meter: Meter | None
+
+
 def _collect(
     batches: list[Batch], weights: list[Tensor], grads: list[Tensor], state: dict[Tensor, Entry]
 ) -> list[tuple[Batch, list[Tensor]]] | None:
@@ -53,8 +60,14 @@ class Planner:
 
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
-        self._plans: list[tuple[object, list[Batch]]] = []
+        self._plans: list[_Plan] = []
         self._reported: set[str] = set()
+
+    def sibling(self) -> "Planner":
+        """Return a planner with plans of its own, which repeats none of this one's warnings."""
+        other = Planner(self._keeper)
+        other._reported = self._reported
+        return other
 
     def step(
         self,
@@ -63,51 +76,71 @@ class Planner:
         hyper: Hyper,
         settings: list[Hashable],
         request: Callable[[list[bool]], list[slots.Request]],
+        clip: Callable[[Tensor], Tensor] | None = None,
+        finish: Callable[[], None] = lambda: None,
     ) -> None:
         """Update the parameters that have a gradient. An error comes before any change.
 
         `request` describes the chosen parameters, and its answer depends only on `settings` and
-        on the parameters' own metadata.
+        on the parameters' own metadata. `clip` turns the gradients' norm into their factor, or
+        into NaN to skip the step. `finish` follows the update, with no Ctrl-C in between.
         """
-        grads = list(map(_grad_of, params))
+        everyone, grads = params, list(map(_grad_of, params))
         chosen = list(map(is_not, grads, repeat(None)))
-        key = [settings, chosen, list(map(id, params)), list(map(id, state))]
+        spread = None if clip is None else shards.distributions(params)
+        key = [settings, spread, chosen, list(map(id, params)), list(map(id, state))]
         if not all(chosen):
             params, grads = list(compress(params, chosen)), list(compress(grads, chosen))
         weights, grads = shards.local_pairs(params, grads)
 
-        batches = next((batches for known, batches in self._plans if known == key), None)
+        _, batches, meter = next((p for p in self._plans if p.key == key), (None, None, None))
         work = None if batches is None else _collect(batches, weights, grads, state)
         if capture.is_active():
             capture.check(None if work is None else batches, hyper)
         if work is None:
-            others = [plan for plan in self._plans if plan[0] != key]
-            batches = self._plan(request(chosen), weights, grads, state)
-            key[-1] = list(map(id, state))
-            self._plans = [(key, batches), *others[: _PLANS_KEPT - 1]]
-            work = _collect(batches, weights, grads, state)
-            assert work is not None
+            checked = self._inspect(request(chosen), weights, grads, state)
+            meter = None if clip is None else Meter(checked, everyone)
 
-        _mark_written(params if weights is params else params + weights)
-        for batch, tensors in work:
-            batch.run(tensors, hyper)
+        if clip is not None and meter is not None:
+            scale = clip(meter(grads))
+            # Triton's kernels skip by themselves, so that nothing waits for the device.
+            must_know = work is None or any(b.route.choice.name != "triton" for b, _ in work)
+            if must_know and scale.isnan():
+                return
+            hyper = hyper.scaled(scale)
 
-    def _plan(
+        # Nothing can be refused from here on.
+        with interrupts.deferred():
+            if work is None:
+                others = [plan for plan in self._plans if plan.key != key]
+                batches = self._make_batches(checked, state)
+                key[-1] = list(map(id, state))
+                self._plans = [_Plan(key, batches, meter), *others[: _PLANS_KEPT - 1]]
+                work = _collect(batches, weights, grads, state)
+                assert work is not None
+            _mark_written(params if weights is params else params + weights)
+            for batch, tensors in work:
+                batch.run(tensors, hyper)
+            finish()
+
+    def _inspect(
         self,
         requests: list[slots.Request],
         weights: list[Tensor],
         grads: list[Tensor],
         state: dict[Tensor, Entry],
-    ) -> list[Batch]:
+    ) -> list[slots.Slot]:
         checked = [
             slots.inspect(request, weight, grad, state.get(request.param, {}), self._keeper)
             for request, weight, grad in zip(requests, weights, grads)
         ]
         for slot in checked:
             self._report(slot)
-        turns = aliases.separate(checked)
+        return checked
 
-        # Nothing can be refused from here on.
+    def _make_batches(self, checked: list[slots.Slot], state: dict[Tensor, Entry]) -> list[Batch]:
+        """Create or convert the state that needs it, and sort the slots into batches."""
+        turns = aliases.separate(checked)
         members: dict[tuple[int, slots.Route], list[int]] = defaultdict(list)
         for index, slot in enumerate(checked):
             if slot.needs_state:
@@ -122,7 +155,7 @@ class Planner:
             make_batch(
                 [checked[i] for i in indices],
                 indices,
-                [places[id(requests[i].param)] for i in indices],
+                [places[id(checked[i].request.param)] for i in indices],
             )
             for _, indices in sorted(members.items(), key=lambda item: item[0][0])
         ]

@@ -62,6 +62,42 @@ def _local_grad(param: Any, grad: Any) -> Tensor:
     return _placed_like(param, grad) if sharded else cast(Tensor, grad)
 
 
+def distributions(params: list[Tensor]) -> list[object]:
+    """Return the mesh and placements of each DTensor among `params`."""
+    if _PLAIN_TYPES.issuperset(map(type, params)):
+        return []
+    return list(map(distribution, filter(is_dtensor, params)))
+
+
+def meshes(params: list[Tensor]) -> list[Any]:
+    """Return the meshes that `params` are on, smallest first, in one order on every rank."""
+    found = dict.fromkeys(cast(Any, param).device_mesh for param in params if is_dtensor(param))
+    if any(mesh.get_coordinate() is None for mesh in found):
+        raise ValueError(
+            "max_grad_norm cannot be used with a parameter whose device mesh leaves out this rank, "
+            "which would never learn its norm. Clip before step(), with a norm that you reduce "
+            "over all ranks."
+        )
+    return sorted(found, key=lambda mesh: mesh.size())
+
+
+def is_first_replica(param: Any) -> bool:
+    """Say whether this rank is the first of those that hold the same shard of `param`."""
+    if not is_dtensor(param):
+        return True
+    places = zip(param.device_mesh.get_coordinate(), param.placements)
+    return not any(place and how.is_replicate() for place, how in places)
+
+
+def sum_over(mesh: Any, value: Tensor) -> Tensor:
+    """Return the sum of a number over all the ranks of `mesh`."""
+    total = value.to(mesh.device_type, copy=True)
+    for dim in range(mesh.ndim):
+        if mesh.size(dim) > 1:
+            torch.distributed.all_reduce(total, group=mesh.get_group(dim))
+    return total
+
+
 def offsets(param: Tensor) -> tuple[int, ...]:
     """Return the index in the whole parameter of the first local element."""
     if not is_dtensor(param):

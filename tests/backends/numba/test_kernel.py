@@ -43,7 +43,7 @@ def test_the_thread_pool_gives_the_same_bits_as_openmp(setup, monkeypatch, set_t
 def test_the_kernels_are_vectorised(setup):
     optimizer = setup.build(setup.params(shapes=[(4096,)]))
     train(optimizer, steps=1)
-    [(_, [batch])] = optimizer._planner._plans
+    [batch] = optimizer._planner._plans[0].batches
     assembly = batch.route.choice.kernel.compiled.assembly()
     assert re.search(r"vsqrtps.*%[yz]mm", assembly)
     assert re.search(r"vdivps.*%[yz]mm", assembly)

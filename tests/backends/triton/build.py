@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from surestep.backends.contract import Variant
+from surestep.backends.triton import norm
 from surestep.backends.triton.kernel import Kernel
 from surestep.state.formats import adam_format, micro_format
 
@@ -24,7 +25,7 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-POINTERS = {"tiles": "*i32", "coefficients": "*fp64"}
+POINTERS = {"tiles": "*i32", "coefficients": "*fp64", "sums": "*fp64"}
 
 
 def adam(dtype, bits, rounding="nearest", amsgrad=False, grad=None):
@@ -61,6 +62,7 @@ def build(function, constants, options, target):
 def facts(name, target):
     kernel = Kernel(VARIANTS[name], None)
     build(kernel.rule.prologue, kernel.constants, {"num_warps": 1}, target)
+    build(norm.sum_squares, kernel.constants | norm.OPTIONS, norm.OPTIONS, target)
     code = build(kernel.rule.update, kernel.constants, kernel.rule.OPTIONS, target).asm
     if target == "gfx942":
         return {"size": len(code["hsaco"])}

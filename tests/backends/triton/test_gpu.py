@@ -50,10 +50,11 @@ def test_a_step_runs_on_the_current_stream(setup):
     assert_identical(snapshot(aside), snapshot(plain))
 
 
-@pytest.mark.parametrize("device_lr", [False, True])
-def test_a_step_never_waits_for_the_device(setup, device_lr):
+@pytest.mark.parametrize(("device_lr", "limit"), [(False, None), (True, None), (False, 1.0)])
+def test_a_step_never_waits_for_the_device(setup, device_lr, limit):
     lr = torch.tensor(0.1, device="cuda") if device_lr else 0.1
     optimizer = setup.build([{"params": [p]} for p in setup.params(GPU)], GPU, lr=lr)
+    optimizer.max_grad_norm = limit
     train(optimizer)
     set_gradients(optimizer, 3)
     optimizer.param_groups[0]["lr"] *= 0.5
@@ -68,13 +69,14 @@ def test_a_step_never_waits_for_the_device(setup, device_lr):
     assert not slept.query()
 
 
-@pytest.mark.parametrize("groups", [1, 2])
-def test_a_replayed_graph_equals_ordinary_steps(setup, groups):
+@pytest.mark.parametrize(("groups", "limit"), [(1, None), (2, None), (2, 1.0)])
+def test_a_replayed_graph_equals_ordinary_steps(setup, groups, limit):
     lrs = [torch.tensor(0.1, device="cuda") for _ in range(2)]
     replayed, plain = (
         setup.build([{"params": params[i::groups]} for i in range(groups)], GPU, lr=lr)
         for params, lr in zip((setup.params(GPU), setup.params(GPU)), lrs)
     )
+    replayed.max_grad_norm = plain.max_grad_norm = limit
     train(replayed, plain, steps=1)
     set_gradients(replayed, 0)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

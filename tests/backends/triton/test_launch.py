@@ -81,7 +81,7 @@ def bound(index, lengths=(5000, 3)):
 
 
 def hyper(lr=0.1):
-    return Hyper(np.full((1, 7), lr), {})
+    return Hyper(np.full((1, 8), lr), {})
 
 
 def test_the_guard_the_stream_and_the_tables_follow_the_device(gpus):
@@ -137,7 +137,7 @@ def test_the_kernel_uses_64_bit_offsets():
     addresses = np.array([[t.data_ptr() - 4 * 2**32 * t.dim() for t in tensors]], np.int64)
     launch = kernel.load(VARIANT, torch.device("cpu")).bind([Span(2**32 + 5, 0, 0, 0, True)])
     launch._tiles, launch._spans[0, -1] = launch._tiles[:1], -(2**21)
-    launch(addresses, Hyper(np.array([[0.25, 0.9, 0.999, 0, 0, 0, 0]]), {}))
+    launch(addresses, Hyper(np.array([[0.25, 0.9, 0.999, 0, 0, 0, 0, 1]]), {}))
     torch.testing.assert_close(tensors[0], torch.full((5,), 0.75))
 
 
@@ -146,7 +146,7 @@ def test_a_tensor_lr_is_read_in_the_kernel(dtype, monkeypatch):
     tensors = [torch.ones(5), torch.ones(5), torch.zeros(()), torch.zeros(5), torch.zeros(5)]
     launch = kernel.load(VARIANT, torch.device("cpu")).bind([Span(5, 0, 0, 0, True)])
     table = Hyper(
-        np.array([[0, 0.9, 0.999, 0, 0, 0, 0]]), {(0, 0): torch.tensor(0.25, dtype=dtype)}
+        np.array([[0, 0.9, 0.999, 0, 0, 0, 0, 1]]), {(0, 0): torch.tensor(0.25, dtype=dtype)}
     )
     with monkeypatch.context() as patch:
         patch.delattr(Hyper, "on_host")

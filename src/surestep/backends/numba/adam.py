@@ -34,7 +34,8 @@ def update(function: Function, work: Work) -> None:
     correction1 = 1.0 - beta1.intrinsic("pow", work.step)
     correction2 = (1.0 - beta2.intrinsic("pow", work.step)).sqrt()
     sign = 1.0 - 2.0 * hyper[contract.MAXIMIZE]
-    l2, decay, new1, new2, descent, eps, limit, beta1, beta2 = work.narrow(
+    clip, l2, decay, new1, new2, descent, eps, limit, beta1, beta2 = work.narrow(
+        hyper[contract.GRAD_SCALE],
         sign * weight_decay * (1.0 - decoupled),
         1.0 - lr * weight_decay * decoupled,
         sign * (1.0 - beta1),
@@ -63,7 +64,7 @@ def update(function: Function, work: Work) -> None:
                 bound = second.load_root(offset) * (limit * second.unit.sqrt() / first.unit)
                 m = maximum(minimum(m, bound), -bound)
 
-            g = fma((w.view(mask_type) & l2_mask).view(w.element), l2, work.gradient(index))
+            g = fma((w.view(mask_type) & l2_mask).view(w.element), l2, work.gradient(index) * clip)
             g = tame(g) if rounds_state else g
             m = fma(m, beta1 * first.unit, g * new1)
             v = fma(v, beta2 * second.unit, g * new2 * g)

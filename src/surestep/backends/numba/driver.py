@@ -5,7 +5,7 @@ none is left, so any number of them may turn up. Whoever finishes the last task 
 counters, so Python never sees weights and counters out of line.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from surestep.backends.contract import (
@@ -24,6 +24,8 @@ from surestep.state.formats import BLOCK, RESIDUAL, Buffer
 # The fields of a job, all int64: two counters, two counts, and the addresses of four tables.
 NEXT_TASK, DONE_TASKS, TASK_COUNT, SPAN_COUNT, TASKS, SPANS, ADDRESSES, HYPER = range(8)
 JOB_FIELDS = 8
+SUMS = HYPER
+"""The norm has no hyperparameters, and writes a table in their place."""
 TASK_FIELDS = 3
 """A task is a span's index, and the start and length of a part of it."""
 
@@ -71,24 +73,30 @@ def _block_bytes(buffer: Buffer) -> int:
     return buffer.per_block * buffer.real_dtype.itemsize
 
 
+def tasks(function: Function, job: Array) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """Loop over the tasks that this thread takes: each one's index, and then its fields."""
+    task = Variable(function, (job + NEXT_TASK).fetch_and_increment())
+    with function.repeat_while(lambda: task.value < job[TASK_COUNT]):
+        fields = Array.at(job[TASKS], I64) + task.value * TASK_FIELDS
+        yield task.value, fields[0], fields[1], fields[2]
+        task.value = (job + NEXT_TASK).fetch_and_increment()
+
+
 def emit(function: Function, variant: Variant, rule: Rule) -> None:
     """Emit the function that each thread runs."""
     job = Array.at(function.argument, I64)
     columns = FIRST_BUFFER + len(variant.format.buffers)
     spans, addresses = Array.at(job[SPANS], I64), Array.at(job[ADDRESSES], I64)
 
-    task = Variable(function, (job + NEXT_TASK).fetch_and_increment())
-    with function.repeat_while(lambda: task.value < job[TASK_COUNT]):
-        fields = Array.at(job[TASKS], I64) + task.value * TASK_FIELDS
-        span, row = spans + fields[0] * len(Span._fields), addresses + fields[0] * columns
+    for _, owner, start, length in tasks(function, job):
+        span, row = spans + owner * len(Span._fields), addresses + owner * columns
         hyper = Array.at(job[HYPER], F64) + span[_GROUP] * HYPER_COLUMNS
-        _emit_task(function, variant, rule, span, row, hyper, start=fields[1], length=fields[2])
+        _emit_task(function, variant, rule, span, row, hyper, start, length)
 
         with function.when(((job + DONE_TASKS).fetch_and_increment() + 1).equals(job[TASK_COUNT])):
             for index in function.loop(0, job[SPAN_COUNT]):
                 counter = Array.at(addresses[index * columns + STEP], F32)
                 counter[0] += spans[index * len(Span._fields) + _IS_LAST].to(F32)
-        task.value = (job + NEXT_TASK).fetch_and_increment()
 
 
 def _emit_task(

@@ -1,13 +1,15 @@
 """Compile a variant for this CPU, and launch it on many tensors at once."""
 
 import ctypes
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from surestep.backends.contract import Addresses, Hyper, Span, UnavailableError, Variant
-from surestep.backends.numba import adam, driver, micro_adam, threads
+from surestep.backends.numba import adam, driver, micro_adam, norm, threads
 from surestep.backends.numba.compiler import Compiled
 from surestep.state.formats import AdamFormat, Format, MicroFormat
 
@@ -44,19 +46,36 @@ class Launch:
         self._job[driver.SPANS] = _address(self._spans)
 
     def __call__(self, addresses: Addresses, hyper: Hyper) -> None:
+        self._run(addresses, driver.HYPER, hyper.on_host)
+
+    def sum_squares(self, addresses: Addresses) -> Tensor:
+        sums = np.empty(len(self._tasks))
+        self._run(addresses, driver.SUMS, sums)
+        with np.errstate(over="ignore"):
+            return torch.from_numpy(np.asarray(sums.sum()))
+
+    def _run(self, addresses: Addresses, field: int, table: np.ndarray) -> None:
         job = _Job.from_buffer_copy(self._job)
-        job[driver.ADDRESSES], job[driver.HYPER] = _address(addresses), _address(hyper.on_host)
+        job[driver.ADDRESSES], job[field] = _address(addresses), _address(table)
         count = min(torch.get_num_threads(), self._useful_threads)
         threads.run(self._function, ctypes.addressof(job), count)
 
 
 class Kernel:
     def __init__(self, variant: Variant, rule: driver.Rule) -> None:
-        self._block = variant.format.block
+        self._block, self._grad_dtype = variant.format.block, variant.grad_dtype
         self.compiled = Compiled(lambda function: driver.emit(function, variant, rule))
 
     def bind(self, spans: list[Span]) -> Launch:
         return Launch(self.compiled, self._block, spans)
+
+    def bind_norm(self, spans: list[Span]) -> Callable[[Addresses], Tensor]:
+        return Launch(_norm(self._grad_dtype), self._block, spans).sum_squares
+
+
+@cache
+def _norm(dtype: torch.dtype) -> Compiled:
+    return Compiled(lambda function: norm.emit(function, dtype))
 
 
 @cache

@@ -40,6 +40,7 @@ def update(function: Function, work: Work) -> None:
     assert isinstance(form, MicroFormat)
     lr, alpha, eps = hyper[contract.LR], hyper[contract.ALPHA], hyper[contract.EPS].to(F32)
     decay, descent = work.narrow(1.0 - lr * hyper[contract.WEIGHT_DECAY], -lr)
+    clip = hyper[contract.GRAD_SCALE].to(F32)
     betas = hyper[contract.BETA1], hyper[contract.BETA2]
     shares = [(1.0 - beta) / (1.0 - beta.intrinsic("pow", work.step)) for beta in betas]
     newest = (work.step.to(I64) - 1) % form.window
@@ -55,7 +56,7 @@ def update(function: Function, work: Work) -> None:
         for run in function.loop(0, form.block, BLOCK):
             for offset in range(0, BLOCK, LANES):
                 at = run + offset
-                x = work.gradient(first + at).to(F32) + error.load(run, offset)
+                x = work.gradient(first + at).to(F32) * clip + error.load(run, offset)
                 is_real = keep.vector(range(LANES)) < (work.block_length - at).to(I32)
                 a[at] = x = select(is_real, x, x.constant(0.0))
                 selection.observe(at, x)

@@ -14,11 +14,11 @@ def update(work: Work) -> None:
     assert isinstance(form, AdamFormat)
 
     # Coefficients are worked out in fp64, as torch does in Python, and rounded once.
-    lr, beta1, beta2, eps, weight_decay, maximize, decoupled = work.hyper
+    lr, beta1, beta2, eps, weight_decay, maximize, decoupled, clip = work.hyper
     correction1 = 1 - beta1**work.step
     correction2 = (1 - beta2**work.step).sqrt()
-    sign, l2, decay, new1, new2, step_size, unbias, eps, limit, beta1, beta2 = work.narrow(
-        1 - 2 * maximize,
+    scale, l2, decay, new1, new2, step_size, unbias, eps, limit, beta1, beta2 = work.narrow(
+        (1 - 2 * maximize) * clip,
         weight_decay * (1 - decoupled),
         1 - lr * weight_decay * decoupled,
         1 - beta1,
@@ -31,7 +31,7 @@ def update(work: Work) -> None:
         beta2,
     )
 
-    w, g = work.load_weights(), work.arrays["grad"].to(sign.dtype) * sign
+    w, g = work.load_weights(), work.arrays["grad"].to(scale.dtype) * scale
     m, v, *v_max = _load_moments(work, form)
     if form.bits == 4:
         bound = limit * v.sqrt()

@@ -21,13 +21,13 @@ from surestep.state.formats import (
 def update(work: Work) -> None:
     form = work.variant.format
     assert isinstance(form, MicroFormat)
-    lr, beta1, beta2, eps, weight_decay, alpha, _ = work.hyper
+    lr, beta1, beta2, eps, weight_decay, alpha, _, clip = work.hyper
     decay, step_size = work.narrow(1 - lr * weight_decay, lr)
     share1, share2 = ((1 - beta) / (1 - beta**work.step) for beta in (beta1, beta2))
 
     lengths = work.column(work.block_lengths)
     is_real = torch.arange(form.block, device=lengths.device) < lengths
-    a = (work.arrays["grad"].float() + _load_error(work, form)).where(is_real, 0.0)
+    a = (work.arrays["grad"].float() * clip.float() + _load_error(work, form)).where(is_real, 0.0)
 
     indices, values = (work.arrays[key].view(len(a), form.window, -1) for key in (INDICES, VALUES))
     rows, newest = torch.arange(len(a), device=a.device), work.step.long().view(-1) - 1

@@ -9,7 +9,7 @@ from surestep.backends.contract import Variant
 from surestep.backends.triton import driver, halves, memory, tables
 from surestep.backends.triton.codecs import load_moment, store_moment
 from surestep.backends.triton.noise import block_hashes, element_noise
-from surestep.backends.triton.tables import BLOCK, COEFFICIENTS, FP64, SPAN_FIELDS
+from surestep.backends.triton.tables import BLOCK, FP64
 from surestep.state import codecs
 from surestep.state.formats import AdamFormat
 
@@ -33,11 +33,7 @@ def prologue(
     coefficients: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:
-    out = coefficients + tl.program_id(0) * COEFFICIENTS
-    step = driver.count_step(spans, addresses, out, COLUMNS)
-    lr = driver.hyperparameter(hyper, spans, tables.LR)
-    beta1 = driver.hyperparameter(hyper, spans, tables.BETA1)
-    beta2 = driver.hyperparameter(hyper, spans, tables.BETA2)
+    out, step, lr, beta1, beta2 = driver.begin(spans, addresses, hyper, coefficients, COLUMNS)
     weight_decay = driver.hyperparameter(hyper, spans, tables.WEIGHT_DECAY)
     decoupled = driver.hyperparameter(hyper, spans, tables.DECOUPLED)
     sign = 1 - 2 * driver.hyperparameter(hyper, spans, tables.MAXIMIZE)
@@ -76,13 +72,14 @@ def _update_tile(
     beta2, new2 = tl.load(own + 4).to(REAL), tl.load(own + 5).to(REAL)
     step_size, eps = tl.load(own + 6).to(REAL), tl.load(own + 7).to(REAL)
     first_block = tl.load(span + tables.NOISE_BLOCK) + start // BLOCK
-    step = tl.load(own + COEFFICIENTS - 1)
+    step = tl.load(own + tables.STEP_NUMBER)
     hashes = block_hashes(tl.load(span + tables.NOISE_KEY), step, first_block, ROWS)
 
     weights, residuals = tl.load(row + tables.WEIGHT), tl.load(row + COLUMNS - 1)
     at = memory.tile_offsets(ROWS, BLOCK)
     w = halves.load_weights(weights, residuals, start, at, count, WEIGHT_CODE, ROUNDING, FAST)
     g = halves.load_floats(tl.load(row + tables.GRAD), start, at, count, GRAD_CODE, FAST).to(REAL)
+    g *= tl.load(own + tables.CLIP).to(REAL)
     m = load_moment(row, start, count, 0, MOMENTS, BITS, ROWS, FAST)
     v = load_moment(row, start, count, 1, MOMENTS, BITS, ROWS, FAST)
     if BITS == 4:
@@ -130,12 +127,11 @@ def update(
     BITS: tl.constexpr,
     MOMENTS: tl.constexpr,
 ) -> None:
-    index, start, count = driver.locate(tiles, spans, TILE)
-    span, row = spans + index * SPAN_FIELDS, addresses + index * COLUMNS
-    own = coefficients + index * COEFFICIENTS
-    fast = memory.is_fast(row, count == TILE, COLUMNS, tables.STEP)
+    span, row, own, start, count, taken = driver.enter(
+        tiles, spans, addresses, coefficients, COLUMNS, TILE
+    )
     for path in tl.static_range(2):
-        if fast == (path == 1):
+        if taken == path:
             _update_tile(
                 span, row, own, start, count,
                 COLUMNS, WEIGHT_CODE, GRAD_CODE, ROUNDING, BITS, MOMENTS, TILE // BLOCK, path == 1,

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -22,7 +23,7 @@ from surestep.backends.contract import (
     UnavailableError,
     Variant,
 )
-from surestep.backends.triton import adam, micro_adam, tables
+from surestep.backends.triton import adam, micro_adam, norm, tables
 from surestep.backends.triton.port import InterpreterPort, port_of
 from surestep.state.formats import AdamFormat, Format, MicroFormat
 
@@ -54,10 +55,10 @@ class _Table:
 
 
 class Launch:
-    def __init__(self, kernel: "Kernel", spans: list[Span]) -> None:
+    def __init__(self, kernel: "Kernel", spans: list[Span], tile: int) -> None:
         self._kernel, self._count = kernel, len(spans)
         fields = np.array(spans, np.int64)
-        counts = -(-fields[:, 0] // kernel.rule.TILE)
+        counts = -(-fields[:, 0] // tile)
         self._spans = np.column_stack([fields, counts.cumsum() - counts])
         self._tiles = np.repeat(np.arange(len(spans), dtype=np.int32), counts)
         self._groups = {span.group for span in spans}
@@ -74,19 +75,30 @@ class Launch:
                 cells[cell] = tables.DTYPE_CODES[dtype], sources[-1].data_ptr()
         return cells, sources
 
+    def _on_device(self, *changing: NDArray[np.int64]) -> list[Tensor]:
+        """Return the tables of tiles and of spans, and then these. Call it under the guard."""
+        port = self._kernel.port
+        stream, capturing = port.stream(), port.is_capturing()
+        if not capturing:
+            port.restock()
+        contents = self._tiles, self._spans, *changing
+        return [t.holding(each, stream, capturing) for t, each in zip(self._tables, contents)]
+
+    def sum_squares(self, addresses: Addresses) -> Tensor:
+        port, count = self._kernel.port, len(self._tiles)
+        with port.guard():
+            sums = port.scratch(count)
+            if count:
+                options = {"GRAD_CODE": self._kernel.constants["GRAD_CODE"], **norm.OPTIONS}
+                port.launch(norm.sum_squares, count, *self._on_device(addresses), sums, **options)
+            return sums.sum()
+
     def __call__(self, addresses: Addresses, hyper: Hyper) -> None:
         port, rule, constants = self._kernel.port, self._kernel.rule, self._kernel.constants
         with port.guard():
-            stream, capturing = port.stream(), port.is_capturing()
-            if not capturing:
-                port.restock()
             # Temporaries may go when this returns: torch reuses their memory in stream order.
             cells, _sources = self._hyper_cells(hyper)
-            contents = self._tiles, self._spans, addresses.copy(), cells
-            tiles, spans, rows, values = (
-                table.holding(each, stream, capturing)
-                for table, each in zip(self._tables, contents)
-            )
+            tiles, spans, rows, values = self._on_device(addresses.copy(), cells)
             coefficients = port.scratch(self._count * tables.COEFFICIENTS.value)
             options = {"COLUMNS": constants["COLUMNS"], "num_warps": 1}
             port.launch(rule.prologue, self._count, spans, rows, values, coefficients, **options)
@@ -111,7 +123,10 @@ class Kernel:
         }
 
     def bind(self, spans: list[Span]) -> Launch:
-        return Launch(self, spans)
+        return Launch(self, spans, self.rule.TILE)
+
+    def bind_norm(self, spans: list[Span]) -> Callable[[Addresses], Tensor]:
+        return Launch(self, spans, norm.OPTIONS["TILE"]).sum_squares
 
 
 def c_compiler() -> str | None:

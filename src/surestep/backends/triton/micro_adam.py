@@ -8,14 +8,7 @@ import triton.language as tl
 from surestep.backends.contract import Variant
 from surestep.backends.triton import driver, halves, memory, tables
 from surestep.backends.triton.noise import block_hashes, element_noise
-from surestep.backends.triton.tables import (
-    BF16,
-    BLOCK,
-    COEFFICIENTS,
-    FIRST_BUFFER,
-    FP64,
-    SPAN_FIELDS,
-)
+from surestep.backends.triton.tables import BF16, BLOCK, FIRST_BUFFER, FP64
 from surestep.state import formats
 
 SMALLEST_RANGE = tl.constexpr(formats.SMALLEST_RANGE)
@@ -41,11 +34,7 @@ def prologue(
     coefficients: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:
-    out = coefficients + tl.program_id(0) * COEFFICIENTS
-    step = driver.count_step(spans, addresses, out, COLUMNS)
-    lr = driver.hyperparameter(hyper, spans, tables.LR)
-    beta1 = driver.hyperparameter(hyper, spans, tables.BETA1)
-    beta2 = driver.hyperparameter(hyper, spans, tables.BETA2)
+    out, step, lr, beta1, beta2 = driver.begin(spans, addresses, hyper, coefficients, COLUMNS)
     tl.store(out + 0, lr)
     tl.store(out + 1, 1 - lr * driver.hyperparameter(hyper, spans, tables.WEIGHT_DECAY))
     tl.store(out + 2, beta1)
@@ -119,9 +108,10 @@ def _update_tile(
     DENSITY: tl.constexpr,
     FAST: tl.constexpr,
 ) -> None:
-    at, step = memory.tile_offsets(TILE // BLOCK, BLOCK), tl.load(own + COEFFICIENTS - 1)
+    at, step = memory.tile_offsets(TILE // BLOCK, BLOCK), tl.load(own + tables.STEP_NUMBER)
     g = halves.load_floats(tl.load(row + tables.GRAD), start, at, count, GRAD_CODE, FAST)
-    a = g.to(tl.float32) + _load_error(row, start, TILE, QUANT_BLOCK, FAST)
+    g = g.to(tl.float32) * tl.load(own + tables.CLIP).to(tl.float32)
+    a = g + _load_error(row, start, TILE, QUANT_BLOCK, FAST)
     a = tl.where(at < count, a, 0.0)
 
     ring = start // TILE * (WINDOW * KEEP)
@@ -187,12 +177,11 @@ def update(
     QUANT_BLOCK: tl.constexpr,
     DENSITY: tl.constexpr,
 ) -> None:
-    index, start, count = driver.locate(tiles, spans, TILE)
-    span, row = spans + index * SPAN_FIELDS, addresses + index * COLUMNS
-    own = coefficients + index * COEFFICIENTS
-    fast = memory.is_fast(row, count == TILE, COLUMNS, tables.STEP)
+    span, row, own, start, count, taken = driver.enter(
+        tiles, spans, addresses, coefficients, COLUMNS, TILE
+    )
     for path in tl.static_range(2):
-        if fast == (path == 1):
+        if taken == path:
             _update_tile(
                 span, row, own, start, count, COLUMNS, WEIGHT_CODE, GRAD_CODE, ROUNDING,
                 TILE, WINDOW, KEEP, QUANT_BLOCK, DENSITY, path == 1,

@@ -14,6 +14,7 @@ LR, BETA1, BETA2 = (tl.constexpr(c) for c in (contract.LR, contract.BETA1, contr
 EPS, WEIGHT_DECAY = tl.constexpr(contract.EPS), tl.constexpr(contract.WEIGHT_DECAY)
 MAXIMIZE, DECOUPLED = tl.constexpr(contract.MAXIMIZE), tl.constexpr(contract.DECOUPLED)
 ALPHA, HYPER_COLUMNS = tl.constexpr(contract.ALPHA), tl.constexpr(contract.HYPER_COLUMNS)
+GRAD_SCALE = tl.constexpr(contract.GRAD_SCALE)
 
 # A row of the span table is a Span, and then the index of its first tile.
 LENGTH, GROUP, NOISE_KEY, NOISE_BLOCK, IS_LAST, FIRST_TILE, SPAN_FIELDS = (
@@ -21,7 +22,8 @@ LENGTH, GROUP, NOISE_KEY, NOISE_BLOCK, IS_LAST, FIRST_TILE, SPAN_FIELDS = (
 )
 
 COEFFICIENTS = tl.constexpr(12)
-"""fp64 numbers for each span, which the prologue writes. The last is the step's number."""
+"""fp64 numbers for each span, which the prologue writes. Every rule has the last two."""
+CLIP, STEP_NUMBER = tl.constexpr(10), tl.constexpr(11)
 
 # A cell of the hyperparameter table is a dtype's code and an address, or IMMEDIATE and an fp64.
 FP32, BF16, FP16, FP64, IMMEDIATE = (tl.constexpr(code) for code in range(5))

@@ -1,0 +1,184 @@
+"""Update each parameter during the backward pass, so that gradients never exist all at once."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from surestep._torch_private import hidden_from_dynamo
+from surestep.optimizers import hazards
+from surestep.optimizers.base import FusedOptimizer, all_params, require_ours
+from surestep.planning import slots
+from surestep.planning.planner import Planner
+
+_ACTIVE: "weakref.WeakSet[BackwardHandle]" = weakref.WeakSet()
+
+
+class _Round:
+    """One step: what it reads from the groups, once, and the parameters that it has updated."""
+
+    def __init__(self, optimizer: FusedOptimizer) -> None:
+        self._optimizer: FusedOptimizer = weakref.proxy(optimizer)
+        groups = optimizer.param_groups
+        self.own, self.hyper, structures = optimizer._read_groups()
+        places = [(p, g) for g, group in enumerate(groups) for p in group["params"]]
+        self.settings: dict[int, tuple[int, list[Hashable]]] = {
+            id(param): (position, [position, g, self.own[g], structures[g]])
+            for position, (param, g) in enumerate(places)
+        }
+        self.updated: set[int] = set()
+
+    @cached_property
+    def requests(self) -> list[slots.Request]:
+        return self._optimizer._requests(self._optimizer.param_groups, self.own)
+
+    def refuse_second_gradient(self, param: Tensor) -> None:
+        if id(param) in self.updated:
+            label = self.requests[self.settings[id(param)][0]].label
+            raise RuntimeError(
+                f"{label} got a second gradient before optimizer.step(), and step_in_backward has "
+                "already applied the first. Run each backward pass but the step's last under "
+                "`with handle.pause():`. One pass gives two gradients if reentrant checkpointing "
+                "meets a shared weight (use use_reentrant=False), or if an FSDP2 module runs twice "
+                "(pause that pass). To go on from here, call zero_grad() and then step()."
+            )
+
+
+class BackwardHandle:
+    """What `step_in_backward` returns. The mode lasts until `remove()`, or the optimizer's end."""
+
+    def __init__(self, optimizer: FusedOptimizer) -> None:
+        # Weak, or an optimizer that its owner has dropped would go on updating the weights.
+        self._optimizer = weakref.ref(optimizer, lambda _: self.remove())
+        self._hooks: dict[int, tuple[weakref.ref[Tensor], RemovableHandle]] = {}
+        self._planners: dict[int, Planner] = {}
+        self._round: _Round | None = None
+        self._pauses = 0
+        # Autograd runs each device's hooks on a thread of its own.
+        self._lock = threading.Lock()
+        self._first_pass_check: Callable[[list[Tensor]], None] | None = hazards.watch()
+        self._follow(all_params(optimizer.param_groups))
+        optimizer._in_backward.append(self._finish_step)
+        _ACTIVE.add(self)
+
+    def remove(self) -> None:
+        """Go back to ordinary steps. Calling it again does nothing."""
+        optimizer = self._optimizer()
+        if optimizer is not None and self in _ACTIVE:
+            optimizer._in_backward.clear()
+        _ACTIVE.discard(self)
+        self._follow([])
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """Let gradients accumulate. The next unpaused backward pass, or `step()`, applies them."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+
+    def _follow(self, params: list[Tensor]) -> None:
+        """Hook exactly those of these parameters that can get a gradient."""
+        wanted = {id(param): param for param in params if param.requires_grad}
+        for key, (param, hook) in list(self._hooks.items()):
+            if key not in wanted or param() is not wanted[key]:
+                hook.remove()
+                del self._hooks[key]
+                self._planners.pop(key, None)
+        for key in wanted.keys() - self._hooks.keys():
+            hook = wanted[key].register_post_accumulate_grad_hook(self._on_gradient)
+            self._hooks[key] = weakref.ref(wanted[key]), hook
+
+    def _has_hooked(self, params: list[Tensor]) -> bool:
+        return any(id(p) in self._hooks and self._hooks[id(p)][0]() is p for p in params)
+
+    @hidden_from_dynamo
+    def _on_gradient(self, param: Tensor) -> None:
+        optimizer = self._optimizer()
+        if optimizer is None or param.grad is None:
+            return
+        with self._lock, torch.no_grad():
+            if self._round is not None:
+                self._round.refuse_second_gradient(param)
+            if not self._pauses:
+                self._update(optimizer, param)
+
+    def _update(self, optimizer: FusedOptimizer, param: Tensor) -> None:
+        if self._first_pass_check is not None:
+            self._first_pass_check(all_params(optimizer.param_groups))
+            self._first_pass_check = None
+        this = self._round = self._round or _Round(optimizer)
+        if id(param) not in this.settings:
+            return
+        position, settings = this.settings[id(param)]
+        if id(param) not in self._planners:
+            self._planners[id(param)] = optimizer._planner.sibling()
+        # A planner looks at all the state that it is given, so it gets this parameter's alone.
+        state = {param: optimizer.state[param]} if param in optimizer.state else {}
+
+        def finish() -> None:
+            optimizer.state.update(state)
+            this.updated.add(id(param))
+            param.grad = None
+
+        self._planners[id(param)].step(
+            [param], state, this.hyper, settings, lambda _: [this.requests[position]], finish=finish
+        )
+
+    def _finish_step(self, params: list[Tensor], values: np.ndarray) -> None:
+        """Close the step. `step()` calls this, and then updates whatever still has a gradient."""
+        if (this := self._round) is not None:
+            for param in params:
+                if param.grad is not None:
+                    this.refuse_second_gradient(param)
+            self._round, count = None, min(len(values), len(this.hyper.values))
+            if not np.array_equal(values[:count], this.hyper.values[:count]):
+                warnings.warn(
+                    "A hyperparameter changed between backward() and step(), when "
+                    "step_in_backward had already updated the weights with the old value. Set it, "
+                    "or call the scheduler, after step() or before backward().",
+                    stacklevel=2,
+                )
+        self._follow(params)
+
+
+def step_in_backward(optimizer: Optimizer) -> BackwardHandle:
+    """Update each parameter as soon as its gradient is complete, and then free the gradient.
+
+    The training loop stays as it is, with `step()` and `zero_grad()`, and gives the same weights.
+    No gradient is left after `backward()`, so nothing can clip, unscale or reduce them there.
+
+    Returns:
+        A handle with `remove()`, and `pause()`, a context manager for gradient accumulation.
+
+    Example:
+        >>> import torch, surestep
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = surestep.Adam([weight], lr=0.25)
+        >>> handle = surestep.step_in_backward(optimizer)
+        >>> weight.sum().backward()
+        >>> weight.detach(), weight.grad
+        (tensor([0.7500, 0.7500]), None)
+        >>> optimizer.step()
+        >>> handle.remove()
+    """
+    ours = require_ours(optimizer, "step_in_backward")
+    params = all_params(ours.param_groups)
+    if ours.max_grad_norm is not None:
+        raise ValueError(hazards.CLIPPING)
+    if ours._in_backward or any(handle._has_hooked(params) for handle in list(_ACTIVE)):
+        raise ValueError(
+            "step_in_backward is already on for some of these parameters, by this optimizer or "
+            "another. Call remove() on its handle first."
+        )
+    hazards.refuse_late_reduction(params)
+    return BackwardHandle(ours)

@@ -1,0 +1,89 @@
+"""The norm of all gradients, over every device and rank. They are read once, and not written."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surestep.backends.contract import Kernel, Span, widest_float
+from surestep.planning import shards, staging
+from surestep.planning.slots import Slot
+from surestep.state.formats import BLOCK
+from surestep.state.layout import Layout
+
+_CHUNK = 2**19
+
+
+class _Kind(NamedTuple):
+    """Gradients of one kind are summed together."""
+
+    kernel: Kernel | None
+    dtype: torch.dtype
+    device: torch.device
+    mesh: Any
+    """None for plain tensors, which count as the same on every rank."""
+    counts: bool
+    """False for all but one of a shard's replicas."""
+
+
+def _kind(slot: Slot) -> _Kind:
+    route, param = slot.route, slot.request.param
+    # A sum does not care for the order, so a gradient need not have its weight's strides.
+    kernel = route.choice.kernel if Layout.of(slot.grad).is_dense(slot.grad) else None
+    mesh = getattr(param, "device_mesh", None) if shards.is_dtensor(param) else None
+    counts = shards.is_first_replica(param)
+    return _Kind(kernel, route.variant.grad_dtype, route.device, mesh, counts)
+
+
+def _summer(kind: _Kind, slots: list[Slot]) -> Callable[[list[Tensor]], Tensor]:
+    """Return a function from these slots' gradients to the sum of their squares."""
+    spans = [Span(slot.request.format.count(slot.layout), 0, 0, 0, True) for slot in slots]
+    if kind.kernel is not None:
+        measure = kind.kernel.bind_norm(spans)
+        return lambda grads: measure(np.array(list(map(Tensor.data_ptr, grads)), np.int64))
+
+    chunks = list(staging.split([Layout.of(slot.grad) for slot in slots], spans, BLOCK, _CHUNK))
+
+    def with_torch_ops(grads: list[Tensor]) -> Tensor:
+        total = torch.zeros((), dtype=widest_float(kind.device), device=kind.device)
+        for chunk in chunks:
+            scratch = torch.zeros(chunk.size, dtype=kind.dtype, device=kind.device)
+            chunk.gather(grads, scratch)
+            total += scratch.to(total.dtype).square_().sum()
+        return total
+
+    return with_torch_ops
+
+
+class Meter:
+    """Measures gradients that are like those of `slots` in all but their addresses and values."""
+
+    def __init__(self, slots: list[Slot], params: list[Tensor]) -> None:
+        """`params` are all the optimizer's, so that every rank joins the same collectives."""
+        self._meshes = shards.meshes(params)
+        members: dict[_Kind, list[int]] = defaultdict(list)
+        for index, slot in enumerate(slots):
+            members[_kind(slot)].append(index)
+        self._parts = [
+            (kind, indices, _summer(kind, [slots[i] for i in indices]))
+            for kind, indices in members.items()
+        ]
+        self._device = slots[0].route.device if slots else torch.device("cpu")
+        is_wide = any(kind.dtype == torch.float64 for kind in members)
+        self._dtype = torch.float64 if is_wide else torch.float32
+
+    def __call__(self, grads: list[Tensor]) -> Tensor:
+        zero = torch.zeros((), dtype=widest_float(self._device), device=self._device)
+        sums = dict.fromkeys([None, *self._meshes], zero)
+        for kind, indices, summer in self._parts:
+            part = summer([grads[i] for i in indices]).to(zero)
+            # What must not count is multiplied by zero, so a NaN in it still reaches every rank.
+            sums[kind.mesh] = sums[kind.mesh] + (part if kind.counts else part * 0)
+        total = sums[None]
+        for mesh in self._meshes:
+            carried = total * 0 if any(mesh.get_coordinate()) else total
+            total = shards.sum_over(mesh, carried + sums[mesh]).to(zero)
+        return total.sqrt().to(self._dtype)

@@ -1,0 +1,251 @@
+"""`step_in_backward`, in one process."""
+
+import copy
+import gc
+import weakref
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import surestep
+from tests.support import NUMBA, QUICK_PAIRS, Setup, all_params, assert_identical, refused, snapshot
+
+ADAMW = Setup("adamw", surestep.AdamW)
+
+
+class Model(nn.Module):
+    """Tied ends, a layer that runs twice, and one that runs only on request."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(65, 64), nn.Linear(64, 65)
+        self.twice, self.rare = nn.Linear(64, 64), nn.Linear(64, 64, bias=False)
+        self.head.weight = self.embed.weight
+        self.call = lambda layer, x: layer(x)
+
+    def forward(self, seed, rare=True):
+        tokens = torch.randint(65, (9,), generator=torch.Generator().manual_seed(seed))
+        x = self.embed(tokens.to(self.embed.weight.device))
+        for layer in [self.twice, self.twice] + [self.rare] * rare:
+            x = self.call(layer, x).tanh()
+        return self.head(x).float().square().mean()
+
+
+def build(setup=ADAMW, target=NUMBA, **options):
+    torch.manual_seed(0)
+    model = Model().to(target.device, setup.dtype)
+    first, *others = model.parameters()
+    groups = [{"params": [first], "weight_decay": 0.0}, {"params": others}]
+    return model, setup.build(groups, target, **options)
+
+
+def fit(model, optimizer, steps=3, start=0, after_step=lambda: None):
+    for step in range(start, start + steps):
+        model(step, rare=step != 1).backward()
+        optimizer.step()
+        after_step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("setup", "target"), QUICK_PAIRS, ids=str)
+def test_the_weights_equal_ordinary_steps_under_a_schedule(setup, target):
+    runs = [build(setup, target), build(setup, target)]
+    surestep.step_in_backward(runs[0][1])
+    for model, optimizer in runs:
+        fit(model, optimizer, after_step=torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5).step)
+    assert_identical(snapshot(runs[0][1]), snapshot(runs[1][1]))
+
+
+def test_no_two_gradients_are_held_at_once():
+    model, optimizer = build()
+    held = []
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(
+            lambda _: held.append(sum(p.grad is not None for p in model.parameters()))
+        )
+    surestep.step_in_backward(optimizer)
+    model(0).backward()
+    assert held == [1] * 5
+    assert [entry["step"] for entry in snapshot(optimizer)] == [1] * 5
+
+
+@pytest.mark.parametrize("pauses_the_last", [False, True])
+def test_pausing_accumulates_also_what_the_last_pass_does_not_reach(setup, pauses_the_last):
+    (model, optimizer), (plain_model, plain) = build(setup), build(setup)
+    handle = surestep.step_in_backward(optimizer)
+    for step in range(2):
+        for part in range(3):
+            with handle.pause() if part < 2 or pauses_the_last else nullcontext():
+                model(3 * step + part, rare=part == 0).backward()
+            plain_model(3 * step + part, rare=part == 0).backward()
+        for each in (optimizer, plain):
+            each.step()
+            each.zero_grad(set_to_none=step == 0)
+    assert_identical(snapshot(optimizer), snapshot(plain))
+
+
+def test_a_checkpoint_resumes_in_either_mode(setup):
+    model, optimizer = build(setup)
+    surestep.step_in_backward(optimizer)
+    fit(model, optimizer, steps=2)
+    saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    fit(model, optimizer, start=2)
+    expected = snapshot(optimizer)
+    for model, optimizer in ((model, optimizer), build(setup)):  # noqa: B020
+        model.load_state_dict(saved[0])
+        optimizer.load_state_dict(saved[1])
+        fit(model, optimizer, start=2)
+        assert_identical(snapshot(optimizer), expected)
+
+
+def test_it_follows_closures_new_groups_unfrozen_weights_and_new_formats():
+    results = []
+    for in_backward in (True, False):
+        model, _ = build()
+        model.twice.requires_grad_(False)
+        optimizer = ADAMW.build([*model.embed.parameters(), *model.twice.parameters()])
+        if in_backward:
+            surestep.step_in_backward(optimizer)
+        optimizer.step(lambda model=model: model(0).backward())
+        model.zero_grad()
+        model.twice.requires_grad_(True)
+        optimizer.add_param_group({"params": [model.rare.weight, model.head.bias]})
+        optimizer.param_groups[0]["state_bits"] = 8
+        fit(model, optimizer)
+        model(9).backward()
+        assert {param.grad is None for param in model.parameters()} == {in_backward}
+        optimizer.step()
+        results.append(snapshot(optimizer))
+    assert_identical(*results)
+
+
+def test_activation_checkpointing_gives_the_same_weights():
+    runs = [build(), build()]
+    runs[0][0].call = lambda layer, x: checkpoint(layer, x, use_reentrant=False)
+    surestep.step_in_backward(runs[0][1])
+    for run in runs:
+        fit(*run)
+    assert_identical(snapshot(runs[0][1]), snapshot(runs[1][1]))
+
+
+def test_a_compiled_model_gives_the_same_weights():
+    runs = [build(), build()]
+    surestep.step_in_backward(runs[0][1])
+    for model, optimizer in runs:
+        model.twice.compile(backend="aot_eager")
+        fit(model, optimizer)
+    assert_identical(snapshot(runs[0][1]), snapshot(runs[1][1]))
+
+
+def test_removing_goes_back_to_ordinary_steps():
+    (model, optimizer), plain = build(), build()
+    handle = surestep.step_in_backward(optimizer)
+    fit(model, optimizer, steps=1)
+    handle.remove()
+    second = surestep.step_in_backward(optimizer)
+    handle.remove()
+    fit(model, optimizer, steps=1, start=1)
+    second.remove()
+    model(2).backward()
+    assert all(param.grad is not None for param in model.parameters())
+    optimizer.step()
+    fit(*plain)
+    assert_identical(snapshot(optimizer), snapshot(plain[1]))
+
+
+def test_a_dropped_optimizer_is_freed_and_updates_nothing():
+    model, optimizer = build()
+    surestep.step_in_backward(optimizer)
+    fit(model, optimizer, steps=1)
+    alive = weakref.ref(optimizer)
+    del optimizer
+    gc.collect()
+    model(0).backward()
+    assert alive() is None
+    assert all(param.grad is not None for param in model.parameters())
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_second_backward_pass_is_refused_and_training_can_go_on(paused):
+    model, optimizer = build()
+    handle = surestep.step_in_backward(optimizer)
+    model(0).backward()
+    with handle.pause() if paused else nullcontext(), refused(optimizer, RuntimeError, "pause"):
+        model(1).backward()
+    with refused(optimizer, RuntimeError, "second gradient"):
+        optimizer.step()
+    optimizer.zero_grad()
+    optimizer.step()
+    fit(model, optimizer, steps=1)
+    assert {entry["step"].item() for entry in snapshot(optimizer)} == {2}
+
+
+def test_reentrant_checkpointing_of_a_shared_weight_is_refused():
+    model, optimizer = build()
+    model.call = lambda layer, x: checkpoint(layer, x, use_reentrant=True)
+    surestep.step_in_backward(optimizer)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        model(0).backward()
+
+
+def test_a_late_change_of_the_lr_gets_a_warning():
+    model, optimizer = build()
+    surestep.step_in_backward(optimizer)
+    model(0).backward()
+    optimizer.param_groups[1]["lr"] /= 2
+    with pytest.warns(UserWarning, match="between backward"):
+        optimizer.step()
+
+
+def test_a_bad_hyperparameter_in_any_group_is_refused_before_the_first_update():
+    model, optimizer = build()
+    surestep.step_in_backward(optimizer)
+    optimizer.param_groups[0]["lr"] = -1.0
+    with refused(optimizer, ValueError, "learning rate"):
+        model(0).backward()
+
+
+def test_clipping_is_refused_in_either_order():
+    with pytest.raises(ValueError, match="cannot be combined"):
+        surestep.step_in_backward(build(max_grad_norm=1.0)[1])
+    _, optimizer = build()
+    handle = surestep.step_in_backward(optimizer)
+    with pytest.raises(ValueError, match="cannot be combined"):
+        optimizer.max_grad_norm = 1.0
+    handle.remove()
+    optimizer.max_grad_norm = 1.0
+
+
+@pytest.mark.parametrize("made_first", [False, True])
+def test_loss_scaling_is_refused_before_any_update(made_first):
+    model, optimizer = build()
+    scaler = torch.amp.GradScaler("cpu") if made_first else None
+    surestep.step_in_backward(optimizer)
+    scaler = scaler or torch.amp.GradScaler("cpu")
+    for _ in range(2):
+        with refused(optimizer, ValueError, "GradScaler"):
+            scaler.scale(model(0)).backward()
+
+
+def test_a_disabled_scaler_and_another_runs_scaler_are_no_obstacle():
+    other, disabled = torch.amp.GradScaler("cpu"), torch.amp.GradScaler("cpu", enabled=False)
+    other.scale(torch.ones(()))
+    model, optimizer = build()
+    surestep.step_in_backward(optimizer)
+    disabled.scale(model(0)).backward()
+    disabled.step(optimizer)
+    assert [entry["step"] for entry in snapshot(optimizer)] == [1] * 5
+
+
+def test_a_second_handle_and_a_foreign_optimizer_are_refused():
+    _, optimizer = build()
+    surestep.step_in_backward(optimizer)
+    for other in (optimizer, ADAMW.build(all_params(optimizer)[-1:])):
+        with pytest.raises(ValueError, match="already on"):
+            surestep.step_in_backward(other)
+    with pytest.raises(TypeError, match="surestep's optimizers"):
+        surestep.step_in_backward(torch.optim.AdamW(all_params(optimizer)))
