@@ -83,6 +83,21 @@ def fsdp1_hides_parameters(module: torch.nn.Module) -> bool:
     return vars(module).get("_fsdp_use_orig_params") is False
 
 
+def fsdp1_shapes(model: torch.nn.Module) -> dict[Tensor, tuple[int, ...]]:
+    """Return the shapes that parameters had before the FSDP1 wrappers in `model` flattened them.
+
+    The public way, `summon_full_params`, would gather the whole model on every rank.
+    """
+    handles = (vars(module).get("_handle") for module in model.modules())
+    flats: list[Any] = [getattr(handle, "flat_param", None) for handle in handles]
+    return {
+        param: tuple(shape)
+        for flat in flats
+        if flat is not None
+        for param, shape in zip(flat._params or (), flat._shapes)
+    }
+
+
 def checkpointed_module(module: torch.nn.Module) -> object:
     """Return the module inside torch's activation checkpointing wrapper, or None."""
     return dict(module.named_children()).get("_checkpoint_wrapped_module")
