@@ -2,6 +2,7 @@
 
 from surestep.compile.blocks import compile_blocks
 from surestep.compile.watch import watch_compiles
+from surestep.groups import param_groups
 from surestep.optimizers.adam import Adam, AdamW
 from surestep.optimizers.in_backward import step_in_backward
 from surestep.optimizers.micro_adam import MicroAdam
@@ -16,6 +17,7 @@ __all__ = [
     "MicroAdam",
     "compile_blocks",
     "describe",
+    "param_groups",
     "step_in_backward",
     "watch_compiles",
 ]
