@@ -1,0 +1,136 @@
+"""The recipes of docs/trainers.md, in the real trainers."""
+
+import math
+
+import pytest
+import torch
+
+import surestep
+from tests.support import BF16, FP16, all_params, assert_follows, assert_identical, snapshot
+from tests.trainers.recipes import (
+    ACCUMULATED,
+    CLIP,
+    DECAY,
+    LIGHTNING,
+    LORA,
+    LR,
+    MICRO_LR,
+    OPTIMIZERS,
+    RECIPES,
+    STEPS,
+    STEPS_PER_EPOCH,
+    TORCH_ADAMW,
+    TRAINER,
+    code_under,
+    loss_of,
+    new_model,
+    run,
+)
+
+each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=str)
+each_optimizer = pytest.mark.parametrize("optimizer", OPTIMIZERS)
+MATRIX_STATE = {
+    "adamw32": ("exp_avg", torch.float32),
+    "adamw8": ("exp_avg", torch.uint8),
+    "micro": ("error", torch.uint8),
+}
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def cosine(peak):
+    return [peak * (1 + math.cos(math.pi * step / STEPS)) / 2 for step in range(STEPS)]
+
+
+def assert_lrs(result, expected):
+    for lrs_of_one_group in zip(*result.lrs, strict=True):
+        assert list(lrs_of_one_group) == pytest.approx(expected)
+
+
+def formats(optimizer):
+    return {row.name: row.format for row in surestep.describe(optimizer).parameters}
+
+
+@each_recipe
+@each_optimizer
+def test_a_recipe_trains_with_autocast_accumulation_clipping_and_a_schedule(recipe, optimizer):
+    result = run(recipe, OPTIMIZERS[optimizer])
+    assert result.logit_dtypes == [BF16] * (STEPS * ACCUMULATED)
+    # Only a gradient that was clipped has exactly this norm.
+    assert result.gradient_norms == pytest.approx([CLIP] * STEPS, rel=1e-5)
+    assert_lrs(result, cosine(MICRO_LR if optimizer == "micro" else LR))
+    assert [group["weight_decay"] for group in result.optimizer.param_groups] == [DECAY, 0]
+    key, dtype = MATRIX_STATE[optimizer]
+    states = [result.optimizer.state[p] for p in all_params(result.optimizer) if p.dim() == 2]
+    assert {(state[key].dtype, state["step"].item()) for state in states} == {(dtype, STEPS)}
+    assert loss_of(result.model) < loss_of(new_model()) - 0.1
+
+
+@each_recipe
+@each_optimizer
+def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(recipe, optimizer):
+    unbroken = run(recipe, OPTIMIZERS[optimizer])
+    resumed = run(recipe, OPTIMIZERS[optimizer], recipe.first_checkpoint)
+    assert resumed.lrs == unbroken.lrs[STEPS_PER_EPOCH:]
+    assert_identical(resumed.weights, unbroken.weights)
+    assert_identical(snapshot(resumed.optimizer), snapshot(unbroken.optimizer))
+
+
+@each_recipe
+def test_32_bit_adamw_follows_torchs_in_the_same_trainer(recipe):
+    # Autocast would turn a difference in a weight's last bit into one in bf16's.
+    ours = run(recipe, [recipe.no_autocast, *OPTIMIZERS["adamw32"]])
+    theirs = run(recipe, [recipe.no_autocast, *TORCH_ADAMW])
+    assert (type(ours.optimizer), type(theirs.optimizer)) == (surestep.AdamW, torch.optim.AdamW)
+    assert_follows(ours.optimizer, theirs.optimizer)
+
+
+def test_the_trainer_recipe_honours_the_training_arguments():
+    others = "learning_rate=0.007, adam_beta1=0.8, adam_beta2=0.95, adam_epsilon=1e-6"
+    result = run(TRAINER, [("learning_rate=2e-3", others)])
+    assert_lrs(result, cosine(0.007))
+    assert {(g["betas"], g["eps"]) for g in result.optimizer.param_groups} == {((0.8, 0.95), 1e-6)}
+
+
+def test_the_trainer_takes_param_groups_and_resumes_with_them():
+    groups = "params=surestep.param_groups(model, args.weight_decay, embedding_bits=32)"
+    edits = [("state_bits=8", f"state_bits=8, {groups}")]
+    unbroken, resumed = run(TRAINER, edits), run(TRAINER, edits, TRAINER.first_checkpoint)
+    assert_lrs(unbroken, cosine(LR))
+    assert_identical(resumed.weights, unbroken.weights)
+    assert formats(resumed.optimizer)["model.embed_tokens.weight"] == "fp32"
+    assert formats(resumed.optimizer)["model.layers.0.mlp.up_proj.weight"] == "8-bit"
+
+
+def test_lora_trains_the_adapters_and_leaves_the_base_alone():
+    result = run(LORA, [])
+    base = {k.replace(".base_layer", ""): v for k, v in result.weights.items() if "lora_" not in k}
+    assert_identical(base, new_model().state_dict())
+    adapters = [param for name, param in result.model.named_parameters() if "lora_" in name]
+    assert set(result.optimizer.state) == set(adapters)
+    assert all(param.any() for param in adapters)
+
+
+@each_optimizer
+def test_lightning_skips_an_fp16_overflow_and_resumes_after_it(optimizer):
+    plugin = 'MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024.0))'
+    edits = [('precision="bf16-mixed"', f"plugins=[lightning.pytorch.plugins.{plugin}]")]
+    edits += OPTIMIZERS[optimizer]
+    model, factors = new_model(), iter([math.inf])
+    model.lm_head.weight.register_hook(lambda gradient: gradient * next(factors, 1))
+    unbroken = run(LIGHTNING, edits, model=model)
+    assert set(unbroken.logit_dtypes) == {FP16}
+    assert unbroken.names["trainer"].scaler.get_scale() == 512
+    assert unbroken.gradient_norms == pytest.approx([CLIP] * (STEPS - 1), rel=1e-5)
+    assert loss_of(model) < loss_of(new_model()) - 0.1
+    assert_identical(run(LIGHTNING, edits, LIGHTNING.first_checkpoint).weights, unbroken.weights)
+
+
+def test_the_param_groups_example_keeps_the_embedding_in_fp32():
+    names = {"model": new_model()}
+    exec(code_under("param_groups"), names)
+    for name, form in formats(names["optimizer"]).items():
+        assert form == ("4-bit" if "_proj" in name else "fp32")
