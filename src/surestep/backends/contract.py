@@ -36,6 +36,8 @@ class Variant:
     grad_dtype: torch.dtype
     stochastic: bool
     """Whether 16-bit weights without a residual are rounded stochastically, not to nearest."""
+    has_l2: bool = False
+    """Whether weight decay may join the gradient. Leaving that out saves a twentieth of the work."""
 
     @property
     def compute_dtype(self) -> torch.dtype:

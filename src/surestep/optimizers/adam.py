@@ -102,7 +102,10 @@ class Adam(FusedOptimizer):
                 "differentiable=True is not supported, since autograd cannot see into a fused "
                 "kernel. Use torch.optim to differentiate through a step."
             )
-        return bool(group["amsgrad"])
+        return bool(group["amsgrad"]), self._has_l2(group)
+
+    def _has_l2(self, group: Group) -> bool:
+        return not group["decoupled_weight_decay"]
 
     def _format(self, param: Tensor, group: Group, own: Options) -> Format:
         amsgrad = bool(group["amsgrad"])

@@ -46,6 +46,10 @@ class FusedOptimizer(Optimizer):
     def _format(self, param: Tensor, group: Group, own: Options) -> Format:
         raise NotImplementedError
 
+    def _has_l2(self, group: Group) -> bool:
+        """Say whether decay joins the gradient. `_structure` must cover what this depends on."""
+        return False
+
     def _loaded_group(self, saved: Group, live: Group) -> Group:
         """Return the group that a checkpoint's group becomes, or raise ValueError."""
         raise NotImplementedError
@@ -179,8 +183,8 @@ class FusedOptimizer(Optimizer):
             names = group.get("param_names", ())
             label = f"parameter '{names[i]}'" if i < len(names) else f"parameter {i} of group {g}"
             form = self._format(param, group, own[g])
-            backend, rounding, seed = own[g].backend, own[g].weight_rounding, own[g].seed
-            requests.append(slots.Request(param, label, g, position, form, backend, rounding, seed))
+            how = own[g].backend, own[g].weight_rounding, own[g].seed, self._has_l2(group)
+            requests.append(slots.Request(param, label, g, position, form, *how))
         return requests
 
     @hidden_from_dynamo

@@ -26,6 +26,7 @@ class Request(NamedTuple):
     backend: str
     weight_rounding: str
     seed: int
+    has_l2: bool
 
 
 class Route(NamedTuple):
@@ -99,7 +100,9 @@ def route(request: Request, weight: Tensor, grad: Tensor, layout: Layout) -> Rou
         and request.weight_rounding != "nearest"
         and not request.format.compensated
     )
-    variant = Variant(request.format, weight_dtype, REAL_DTYPES[grad.dtype], stochastic)
+    variant = Variant(
+        request.format, weight_dtype, REAL_DTYPES[grad.dtype], stochastic, request.has_l2
+    )
     addressable = has_address(weight) and has_address(grad)
     try:
         choice = backends.choose(request.backend, variant, weight.device, addressable)

@@ -17,9 +17,10 @@ from surestep.backends.contract import (
     Variant,
 )
 from surestep.backends.numba import halves
+from surestep.backends.numba.lanes import Order
 from surestep.backends.numba.noise import SpanNoise
 from surestep.backends.numba.simd import F32, F64, I8, I64, Array, Function, Value, Variable, select
-from surestep.state.formats import BLOCK, RESIDUAL, Buffer
+from surestep.state.formats import BLOCK, RESIDUAL, AdamFormat, Buffer
 
 # The fields of a job, all int64: two counters, two counts, and the addresses of four tables.
 NEXT_TASK, DONE_TASKS, TASK_COUNT, SPAN_COUNT, TASKS, SPANS, ADDRESSES, HYPER = range(8)
@@ -47,10 +48,11 @@ class Work:
     step: Value
     """The number of this step, from 1, as fp64."""
     noise: SpanNoise
+    order: Order
 
     def __post_init__(self) -> None:
         self.weights = halves.Weights(
-            self.variant, self.arrays["weight"], self.arrays.get(RESIDUAL)
+            self.variant, self.order, self.arrays["weight"], self.arrays.get(RESIDUAL)
         )
 
     def narrow(self, *values: Value) -> list[Value]:
@@ -59,7 +61,7 @@ class Work:
 
     def gradient(self, index: Value) -> Value:
         stored = self.arrays["grad"].load(index)
-        return self.narrow(halves.widen(stored, self.variant.grad_dtype))[0]
+        return self.narrow(halves.widen(stored, self.variant.grad_dtype, self.order))[0]
 
     def block_of(self, key: str, block: Value) -> Array:
         [buffer] = (buffer for buffer in self.variant.streams.values() if buffer.key == key)
@@ -71,6 +73,12 @@ Rule = Callable[[Function, Work], None]
 
 def _block_bytes(buffer: Buffer) -> int:
     return buffer.per_block * buffer.real_dtype.itemsize
+
+
+def _order(variant: Variant) -> Order:
+    """Choose the lanes' order. MicroAdam's positions need that of memory."""
+    is_narrow = all(stream.real_dtype.itemsize <= 2 for stream in variant.streams.values())
+    return Order(evens_first=is_narrow and isinstance(variant.format, AdamFormat))
 
 
 def tasks(function: Function, job: Array) -> Iterator[tuple[Value, Value, Value, Value]]:
@@ -110,6 +118,7 @@ def _emit_task(
     length: Value,
 ) -> None:
     block, streams = variant.format.block, variant.streams
+    order = _order(variant)
     whole, rest = length // block, length % block
     step = Array.at(row[STEP], F32)[0].to(F64) + 1.0
     scratch = {c: function.scratch(I8, _block_bytes(b)).address for c, b in streams.items()}
@@ -134,9 +143,9 @@ def _emit_task(
             for c, b in streams.items()
         }
         noise_block = span[_NOISE_BLOCK] + first * (block // BLOCK)
-        noise = SpanNoise(span[_NOISE_KEY], step.to(I64), noise_block)
+        noise = SpanNoise(span[_NOISE_KEY], step.to(I64), noise_block, order)
         blocks, real = select(is_tail, 1, whole), select(is_tail, rest, rest.constant(block))
-        rule(function, Work(variant, arrays, blocks, real, hyper, step, noise))
+        rule(function, Work(variant, arrays, blocks, real, hyper, step, noise, order))
 
         with function.when(is_tail):
             for column in streams:

@@ -5,6 +5,7 @@ import math
 import torch
 
 from surestep.backends.contract import Variant
+from surestep.backends.numba.lanes import IN_MEMORY_ORDER, Order
 from surestep.backends.numba.noise import Noise
 from surestep.backends.numba.simd import (
     F32,
@@ -71,44 +72,53 @@ def _from_fixed(fixed: Value, dtype: torch.dtype) -> Value:
     return (magnitude | (fixed & SIGN)).view(F32)
 
 
-def widen(stored: Value, dtype: torch.dtype) -> Value:
-    """Return the float that a loaded element stands for."""
-    return _from_fixed(stored.to(I32) << 16, dtype) if dtype in HALF_DTYPES else stored
+def widen(stored: Value, dtype: torch.dtype, order: Order = IN_MEMORY_ORDER) -> Value:
+    """Return the floats that loaded elements stand for."""
+    if dtype in HALF_DTYPES:
+        return _from_fixed(order.to_upper_halves(stored), dtype)
+    return order.to_lanes(stored)
 
 
-def round_nearest(x: Value, dtype: torch.dtype) -> Value:
+def round_nearest(x: Value, dtype: torch.dtype, order: Order = IN_MEMORY_ORDER) -> Value:
     fixed = _to_fixed(x, dtype, is_tame=False)
-    return ((fixed + 0x7FFF + ((fixed >> 16) & 1)) >> 16).to(I16)
+    return order.from_upper_halves(fixed + 0x7FFF + ((fixed >> 16) & 1))
 
 
-def round_stochastic(x: Value, dtype: torch.dtype, noise: Value, is_tame: bool) -> Value:
-    return ((_to_fixed(x, dtype, is_tame) + noise) >> 16).to(I16)
+def round_stochastic(
+    x: Value, dtype: torch.dtype, noise: Value, is_tame: bool, order: Order = IN_MEMORY_ORDER
+) -> Value:
+    return order.from_upper_halves(_to_fixed(x, dtype, is_tame) + noise)
 
 
 class Weights:
     """A span's weights, with their residuals if they have any."""
 
-    def __init__(self, variant: Variant, weights: Array, residuals: Array | None) -> None:
+    def __init__(
+        self, variant: Variant, order: Order, weights: Array, residuals: Array | None
+    ) -> None:
         self._dtype, self._stochastic = variant.weight_dtype, variant.stochastic
-        self._weights, self._residuals = weights, residuals
+        self._order, self._weights, self._residuals = order, weights, residuals
 
     def load(self, index: Value) -> Value:
-        stored = self._weights.load(index)
+        stored, order = self._weights.load(index), self._order
         if self._residuals is None:
-            return widen(stored, self._dtype)
-        fixed = stored.to(I32) << 16
+            return widen(stored, self._dtype, order)
+        fixed = order.to_upper_halves(stored)
         code = fixed & MAGNITUDE
-        residual = self._residuals.load(index).to(I32, signed=True) << 8
+        residual = order.to_lanes(self._residuals.load(index)).to(I32, signed=True) << 8
         code = select(code < INFINITY_FIXED[self._dtype], maximum(code + residual, 0), code)
         return _from_fixed(code | (fixed & SIGN), self._dtype)
 
     def store(self, index: Value, x: Value, noise: Noise, is_tame: bool = False) -> None:
+        order = self._order
         if self._residuals is not None:
             fixed = _to_fixed(x, self._dtype, is_tame=False) + (noise.for_weight() >> 8) + 0x8000
-            self._residuals[index] = (((fixed >> 8) & 0xFF) ^ 0x80).to(I8)
-            x = (fixed >> 16).to(I16)
+            self._residuals[index] = order.from_upper_halves(fixed << 8).to(I8) ^ 0x80
+            self._weights[index] = order.from_upper_halves(fixed)
         elif self._stochastic:
-            x = round_stochastic(x, self._dtype, noise.for_weight(), is_tame)
+            rounding = noise.for_weight()
+            self._weights[index] = round_stochastic(x, self._dtype, rounding, is_tame, order)
         elif self._dtype in HALF_DTYPES:
-            x = round_nearest(x, self._dtype)
-        self._weights[index] = x
+            self._weights[index] = round_nearest(x, self._dtype, order)
+        else:
+            self._weights[index] = order.to_memory(x)

@@ -1,5 +1,8 @@
 """MicroAdam's update rule for the CPU. A block is read once, and worked on in scratch."""
 
+import math
+from functools import reduce
+
 import torch
 
 from surestep.backends import contract
@@ -46,6 +49,9 @@ def update(function: Function, work: Work) -> None:
     newest = (work.step.to(I64) - 1) % form.window
     keep = (work.block_length.to(F64) * form.density).intrinsic("ceil").to(I32)
     a, m, v = (function.scratch(F32, form.block) for _ in range(3))
+    for moment in (m, v):
+        function.zero_bytes(moment.address, 4 * form.block)
+    zero = eps.constant(0.0)
 
     for block in function.loop(0, work.blocks):
         first = block * form.block
@@ -56,30 +62,38 @@ def update(function: Function, work: Work) -> None:
         for run in function.loop(0, form.block, BLOCK):
             for offset in range(0, BLOCK, LANES):
                 at = run + offset
-                x = work.gradient(first + at).to(F32) * clip + error.load(run, offset)
-                is_real = keep.vector(range(LANES)) < (work.block_length - at).to(I32)
-                a[at] = x = select(is_real, x, x.constant(0.0))
+                a[at] = x = work.gradient(first + at).to(F32) * clip + error.load(run, offset)
                 selection.observe(at, x)
+        with function.when(work.block_length < form.block):
+            for position in function.loop(work.block_length, form.block):
+                a[position] = zero
+            selection.forget()
+            for at in function.loop(0, form.block, LANES):
+                selection.observe(at, a.load(at))
 
         ring.clear(newest)
         for rank, position in selection.largest(a, keep):
             ring.put(newest, rank, position, a[position])
-            a[position] = eps.constant(0.0)
-        ring.sum_into(m, v, newest, shares, betas)
+            a[position] = zero
+        ring.add_to(m, v, newest, shares, betas)
+        # Padding repeats the last real element, so it moves neither bound.
+        for position in function.loop(work.block_length, form.block):
+            a[position] = a[work.block_length - 1]
 
-        for part in function.loop(0, form.block // BLOCK):
-            for offset, noise in work.noise.vectors(first // BLOCK + part):
-                at = part * BLOCK + offset
+        # The divider bounds this loop, so all else that can is done here, in its shadow.
+        for run in function.loop(0, form.block, BLOCK):
+            left = []
+            for offset, noise in work.noise.vectors(work.noise.hashes((first + run) // BLOCK)):
+                at = run + offset
+                work.arrays["grad"].prefetch(first + at + form.block)
                 denominator = v.load(at).sqrt() + eps
                 direction = select(denominator.equals(0.0), 0.0, m.load(at) / denominator)
                 [direction] = work.narrow(fma(a.load(at), alpha.to(F32), direction))
                 w = fma(direction, descent, work.weights.load(first + at) * decay)
                 work.weights.store(first + at, w, noise)
-                a[at] = a.load(at) * (1.0 - alpha).to(F32)
-
-        # Padding repeats the last real element, so it moves neither bound.
-        for position in function.loop(work.block_length, form.block):
-            a[position] = a[work.block_length - 1]
+                left.append(a.load(at) * (1.0 - alpha).to(F32))
+                a[at], m[at], v[at] = left[-1], zero.splat(), zero.splat()
+            error.observe(run, left)
         error.store(a)
 
 
@@ -96,17 +110,15 @@ class _Ring:
             self._function.zero_bytes((array + slot * self._form.keep).address, 2 * self._form.keep)
 
     def put(self, slot: Value, rank: Value, position: Value, value: Value) -> None:
-        place = slot * self._form.keep + rank.to(I64)
+        place = slot * self._form.keep + rank
         self._indices[place] = position.to(I16)
         self._values[place] = halves.round_nearest(value, torch.bfloat16)
 
-    def sum_into(
+    def add_to(
         self, m: Array, v: Array, newest: Value, shares: list[Value], betas: tuple[Value, Value]
     ) -> None:
-        """Write the block's bias-corrected first and second moments."""
+        """Add up the block's bias-corrected first and second moments, which start at zero."""
         function, form = self._function, self._form
-        for moment in (m, v):
-            function.zero_bytes(moment.address, 4 * form.block)
         share1, share2 = (Variable(function, share) for share in shares)
         for age in function.loop(0, form.window):
             start = (newest + form.window - age) % form.window * form.keep
@@ -120,6 +132,11 @@ class _Ring:
             share2.value *= betas[1]
 
 
+def _poison(so_far: Value, x: Value) -> Value:
+    """Stay zero until a value is not finite, and be NaN from then on."""
+    return fma(x, 0.0, so_far)
+
+
 class _Error:
     """One block's 4-bit error, uniform between the bounds of each quantisation block."""
 
@@ -127,8 +144,14 @@ class _Error:
         self._function, self._form, self._codes, self._bounds = function, form, codes, bounds
         self._count = form.block // form.quant_block
         self._low, self._factor = (function.scratch(F32, self._count) for _ in range(2))
+        self._extremes = [
+            (function.scratch(F32, self._count * LANES), combine, function.constant(F32, start))
+            for combine, start in ((minimum, math.inf), (maximum, -math.inf), (_poison, 0.0))
+        ]
         for index in function.loop(0, self._count):
             self._factor[index] = self._read_bounds(index) * (1 / 15)
+            for extremes, _, start in self._extremes:
+                extremes[index * LANES] = start.splat()
 
     def _read_bounds(self, index: Value) -> Value:
         """Note the lower bound, and return the range."""
@@ -142,17 +165,22 @@ class _Error:
         # Not fused: one different bit here could make two backends select different entries.
         return codes * self._factor[index] + self._low[index]
 
+    def observe(self, run: Value, vectors: list[Value]) -> None:
+        """Take note of the extremes of a run of 64."""
+        together = min(self._form.quant_block, BLOCK) // LANES
+        for first in range(0, len(vectors), together):
+            at = (run + first * LANES) // self._form.quant_block * LANES
+            for extremes, combine, _ in self._extremes:
+                extremes[at] = reduce(combine, vectors[first : first + together], extremes.load(at))
+
     def store(self, a: Array) -> None:
         function, size = self._function, self._form.quant_block
         for index in function.loop(0, self._count):
-            x = a.load(index * size)
-            low, high, poison = (Variable(function, start) for start in (x, x, x.constant(0.0)))
-            for at in function.loop(index * size, (index + 1) * size, LANES):
-                x = a.load(at)
-                low.value, high.value = minimum(low.value, x), maximum(high.value, x)
-                poison.value = (poison.value.view(I32) | (x - x).view(I32)).view(F32)
-            nan_unless_finite = poison.value.reduce(Value.__add__)
-            for i, bound in enumerate((low.value.reduce(minimum), high.value.reduce(maximum))):
+            low, high, nan_unless_finite = (
+                extremes.load(index * LANES).reduce(combine)
+                for extremes, combine, _ in self._extremes
+            )
+            for i, bound in enumerate((low, high)):
                 rounded = halves.round_nearest(bound + nan_unless_finite, torch.bfloat16)
                 self._bounds[2 * index + i] = rounded
             span = self._read_bounds(index)

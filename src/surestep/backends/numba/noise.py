@@ -1,8 +1,9 @@
 """Rounding noise, as `state.noise` defines it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
+from surestep.backends.numba.lanes import Order
 from surestep.backends.numba.simd import F32, I32, LANES, Value
 from surestep.state.formats import BLOCK
 from surestep.state.noise import GOLDEN, LANE_STRIDE, MIX_1, MIX_2
@@ -24,7 +25,7 @@ class Noise(NamedTuple):
     lanes: Value
 
     def _pick(self, pick: Callable[[Value], Value], extra: int = 0) -> Value:
-        return (pick(self.block_hash) | extra) ^ pick(self.lanes)
+        return pick(self.block_hash) ^ (pick(self.lanes) | extra)
 
     def for_weight(self) -> Value:
         return self._pick(lambda x: x >> 16)
@@ -39,22 +40,26 @@ class Noise(NamedTuple):
         return self._pick(lambda x: (x & 0xFFFF) << shift, extra).view(F32)
 
 
-def block_noise(block_hash: Value) -> list[Noise]:
-    """Return the noise of each vector in a block of 64."""
-    return [
-        Noise(block_hash, block_hash.vector(range(start, start + LANES)) * LANE_STRIDE)
-        for start in range(0, BLOCK, LANES)
-    ]
-
-
 class SpanNoise:
     """One span's noise at one step."""
 
-    def __init__(self, key: Value, step: Value, first_block: Value) -> None:
+    def __init__(self, key: Value, step: Value, first_block: Value, order: Order) -> None:
         self._key = _mix(key.to(I32) + step.to(I32) * GOLDEN)
         self._first_block = first_block
+        # The added zero is known only at run time. So the products lie on the stack, where an
+        # instruction can reach them, and not among the constants, where it takes two.
+        stride = (first_block >> 63).to(I32) + LANE_STRIDE
+        self._lanes = {
+            offset: stride.vector([offset + i for i in order.positions]) * stride
+            for offset in range(0, BLOCK, LANES)
+        }
 
-    def vectors(self, block: Value) -> Iterator[tuple[int, Noise]]:
-        """Yield the offset and the noise of each vector in the span's `block`th run of 64."""
-        block_hash = _mix(self._key + (self._first_block + block).to(I32) * GOLDEN)
-        return zip(range(0, BLOCK, LANES), block_noise(block_hash))
+    def hashes(self, block: Value, count: int = 0) -> Value:
+        """Return the hash of the span's `block`th run of 64, or a vector of `count` from there."""
+        index = (self._first_block + block).to(I32)
+        index = index.vector(range(count)) + index if count else index
+        return _mix(self._key + index * GOLDEN)
+
+    def vectors(self, block_hash: Value) -> list[tuple[int, Noise]]:
+        """Return the offset and the noise of each vector in a run of 64."""
+        return [(offset, Noise(block_hash, lanes)) for offset, lanes in self._lanes.items()]

@@ -61,6 +61,7 @@ class Value:
         self.lanes: int = ref.type.count if is_vector else 0
         self.element: Type = ref.type.element if is_vector else ref.type
         self.is_float = not isinstance(self.element, ir.IntType)
+        self._root: Value | None = None
 
     __add__, __radd__ = _binary("fadd", "add"), _binary("fadd", "add", swap=True)
     __sub__, __rsub__ = _binary("fsub", "sub"), _binary("fsub", "sub", swap=True)
@@ -84,6 +85,11 @@ class Value:
 
     def new(self, ref: ir.Value) -> "Value":
         return Value(self.builder, ref)
+
+    @property
+    def nbytes(self) -> int:
+        bits = {F32: 32, F64: 64}[self.element] if self.is_float else self.element.width
+        return max(self.lanes, 1) * int(bits) // 8
 
     def _like(self, element: Type) -> Type:
         return ir.VectorType(element, self.lanes) if self.lanes else element
@@ -119,6 +125,11 @@ class Value:
         """Reinterpret each lane's bits."""
         return self.new(self.builder.bitcast(self.ref, self._like(element)))
 
+    def recut(self, element: Type) -> "Value":
+        """Reinterpret a vector of integers as lanes of another width, lowest bits first."""
+        lanes = self.lanes * self.element.width // element.width
+        return self.new(self.builder.bitcast(self.ref, ir.VectorType(element, lanes)))
+
     def to(self, element: Type, signed: bool = False) -> "Value":
         """Convert each lane. Integers widen with zeros unless `signed`."""
         if element == self.element:
@@ -146,17 +157,28 @@ class Value:
         return self.new(self.builder.call(function, arguments))
 
     def sqrt(self) -> "Value":
-        return self.intrinsic("sqrt")
+        """Return the root. Asking again gives the same value, and costs nothing more."""
+        if self._root is None:
+            self._root = self.intrinsic("sqrt")
+        return self._root
+
+    def as_bits(self) -> "Value":
+        """Return a vector of conditions as one integer, with the first in the lowest bit."""
+        return self.new(self.builder.bitcast(self.ref, ir.IntType(self.lanes)))
+
+    def lowest_set_bit(self) -> "Value":
+        return self.new(self.builder.cttz(self.ref, I1(0)))
 
     def is_nan(self) -> "Value":
         return self.new(self.builder.fcmp_unordered("uno", self.ref, self.ref))
 
-    def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+    def reduce(self, combine: Callable[["Value", "Value"], "Value"], to: int = 0) -> "Value":
+        """Combine the lanes into a number, or into a vector of `to` lanes."""
         value = self
-        while value.lanes > 1:
+        while value.lanes > max(to, 1):
             half = value.lanes // 2
             value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
-        return value.lane(0)
+        return value if to else value.lane(0)
 
 
 def select(condition: Value, if_true: Operand, if_false: Value) -> Value:
@@ -204,6 +226,10 @@ class Array:
     def address(self) -> Value:
         return Value(self.builder, self.builder.ptrtoint(self.pointer, I64))
 
+    def view(self, element: Type) -> "Array":
+        pointer = self.builder.bitcast(self.pointer, element.as_pointer())
+        return Array(self.builder, pointer, element)
+
     def __add__(self, index: Value | int) -> "Array":
         offset = index.to(I64).ref if isinstance(index, Value) else I64(index)
         return Array(self.builder, self.builder.gep(self.pointer, [offset]), self.element)
@@ -221,6 +247,13 @@ class Array:
         assert value.element == self.element
         pointer = self.builder.bitcast((self + index).pointer, value.ref.type.as_pointer())
         self.builder.store(value.ref, pointer, align=1)
+
+    def prefetch(self, index: Value) -> None:
+        """Ask for a cache line. Any address will do, even one that is not mapped."""
+        pointer = (self + index).view(I8).pointer
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
+        function = self.builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], signature)
+        self.builder.call(function, [pointer, I32(0), I32(3), I32(1)])
 
     def fetch_and_increment(self) -> Value:
         one = ir.Constant(self.element, 1)
@@ -306,28 +339,3 @@ class Function:
         with self.repeat_while(lambda: index.value < stop):
             yield index.value
             index.value += step
-
-    def true_lanes(self, conditions: Value) -> Iterator[Value]:
-        """Loop over the indices of the true lanes among 64."""
-        mask = Variable(self, conditions.new(self.builder.bitcast(conditions.ref, I64)))
-        with self.repeat_while(lambda: mask.value.equals(0) ^ 1):
-            yield conditions.new(self.builder.cttz(mask.value.ref, I1(0)))
-            mask.value &= mask.value - 1
-
-
-class Stash:
-    """Stack memory that carries values from each round of one loop to that round of the next."""
-
-    def __init__(self, function: Function, rounds: int) -> None:
-        self._function, self._rounds = function, rounds
-        self._arrays: list[tuple[Array, int]] = []
-
-    def put(self, index: Value, values: Sequence[Value]) -> None:
-        for value in values:
-            width = max(value.lanes, 1)
-            array = self._function.scratch(value.element, self._rounds * width)
-            array[index * width] = value
-            self._arrays.append((array, value.lanes))
-
-    def get(self, index: Value) -> list[Value]:
-        return [array.load(index * max(lanes, 1), lanes) for array, lanes in self._arrays]
