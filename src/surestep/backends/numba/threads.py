@@ -11,6 +11,9 @@ from surestep._torch_private import extension_path
 
 NativeFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
+_FIRST_PROCESS = os.getpid()
+"""A forked child inherits OpenMP's team without its threads, and would wait for them for ever."""
+
 
 @cache
 def _openmp() -> Any:
@@ -41,7 +44,7 @@ def run(function: Any, job: int, threads: int) -> None:
     """Call `function(job)` on up to `threads` threads, and return when all have ended."""
     if threads <= 1:
         function(job)
-    elif parallel := _openmp():
+    elif (parallel := _openmp()) and os.getpid() == _FIRST_PROCESS:
         parallel(function, job, threads, 0)
     else:
         _run_in_pool(function, job, threads)
