@@ -55,13 +55,21 @@ def _check_kind(column: Column, value: object) -> None:
         raise ValueError(f"{column.complaint}: {value!r}. Use a number or a one-element tensor.")
 
 
+def _as_float(value: Any) -> float:
+    """Return a number as the kernels get it. Rounding may take it out of range."""
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
+
+
 def check(columns: Sequence[Column], values: Sequence[Any], scheduled: bool = False) -> None:
     """Raise ValueError for the first bad value. This waits for tensors on an accelerator."""
     for column, value in zip(columns, values):
         _check_kind(column, value)
         number = value.item() if isinstance(value, Tensor) else value
         lowest = -_SCHEDULE_RESIDUE if scheduled and column.name == "lr" else 0.0
-        if not lowest <= number < column.limit:
+        if not lowest <= _as_float(number) < column.limit:
             bound = "finite" if column.limit == math.inf else f"less than {column.limit:g}"
             raise ValueError(
                 f"{column.complaint}: {number}. {column.name} must be at least 0 and {bound}."
@@ -82,7 +90,7 @@ class Reader:
             value = flat[index]
             _check_kind(self._columns[index % HYPER_COLUMNS], value)
             if not isinstance(value, Tensor):
-                flat[index] = float(value)
+                flat[index] = _as_float(value)
             elif value.is_cpu:
                 flat[index] = value.item()
             else:
