@@ -5,33 +5,11 @@ import torch
 from torch.nn import Parameter
 
 import surestep
-from surestep.state.codecs import unpack_nibbles
+from tests.backends.agreement import assert_agrees
 from tests.support import BF16, FP16, FP32, KERNEL_TARGETS, clones, combinations, gradient
 
 DTYPES = [FP32, BF16, FP16]
 ROUNDINGS = ["stochastic", "compensated", "nearest"]
-
-
-def assert_nearly_equal(key, actual, expected, nibbles, scale):
-    """Floats may differ by a few roundings, and 0.1% of codes or 16-bit values by one place."""
-    actual, expected = actual.cpu(), expected.cpu()
-    if expected.dtype == FP32:
-        torch.testing.assert_close(actual, expected, rtol=2**-21, atol=2**-21 * scale)
-        return
-    if key == "exp_avg" and expected.dtype == BF16:
-        # Where the two terms cancel, the fp32 rounding error is many places of the result.
-        actual = actual.where((actual.float() - expected.float()).abs() > 2**-21 * scale, expected)
-    if nibbles:
-        actual, expected, modulus = unpack_nibbles(actual), unpack_nibbles(expected), 16
-    else:
-        integer = torch.int16 if expected.element_size() == 2 else torch.uint8
-        actual, expected = actual.view(integer).int(), expected.view(integer).int()
-        modulus = 2 ** (8 * integer.itemsize)
-    distance = torch.minimum((actual - expected) % modulus, (expected - actual) % modulus)
-    assert distance.max() <= 1, key
-    # A residual's last place is as little as 32 fp32 roundings, so more of those differ.
-    allowed = 0.03 if key == "weight_residual" else 0.001
-    assert distance.sum() <= max(1, allowed * distance.numel()), key
 
 
 def assert_steps_agree(kind, case):
@@ -55,11 +33,7 @@ def assert_steps_agree(kind, case):
         ours.step()
         portable.step()
         for param, twin in zip(params, twins):
-            assert_nearly_equal("weight", param.detach(), twin.detach(), False, 0)
-            assert ours.state[param].keys() == portable.state[twin].keys()
-            for key, expected in portable.state[twin].items():
-                nibbles = expected.dtype == torch.uint8 and options.get("state_bits") != 8
-                assert_nearly_equal(key, ours.state[param][key], expected, nibbles, 1)
+            assert_agrees(ours, param, portable, twin, options.get("state_bits"))
 
 
 @combinations(
