@@ -1,8 +1,11 @@
 """Between an optimizer's live state and the "state" part of a state dict."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
+from copy import deepcopy
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +14,7 @@ from surestep.optimizers.options import Group
 from surestep.planning import shards, stacks
 from surestep.planning.slots import Request
 from surestep.state.formats import RESIDUAL, SCALES, SHARD
-from surestep.state.keeper import Entry, Keeper, StateError
+from surestep.state.keeper import Entry, Keeper, StateError, check_readable
 from surestep.state.layout import Layout
 
 StateDict = dict[str, Any]
@@ -39,6 +42,51 @@ def check_structure(state_dict: StateDict, groups: list[Group]) -> None:
         raise refusal("its groups must name each parameter once, by a number or a string.")
 
 
+def check_values(saved: Group, defaults: Group) -> None:
+    """Raise ValueError unless the values of a saved group are safe to compare, read and copy."""
+    for key, value in saved.items():
+        try:
+            _check_value(key, value, defaults)
+        except StateError as error:
+            raise ValueError(f"in a parameter group, {error}. Mend or remove that key.") from None
+
+
+def _check_value(key: object, value: object, defaults: Group) -> None:
+    _check_copyable(key, value)
+    if key == "param_names" and not isinstance(value, list | tuple):
+        needed = "a list of names"
+    elif key == "betas" and isinstance(value, Mapping | Set):
+        needed = "a pair of numbers"
+    elif key in defaults and _is_scalar(defaults[str(key)]) and not _is_scalar(value):
+        needed = "a single number or flag"
+    else:
+        return
+    shape = f" of shape {tuple(value.shape)}" if isinstance(value, Tensor) else ""
+    raise StateError(f"'{key}' is a {type(value).__name__}{shape}, where {needed} is needed")
+
+
+def _is_scalar(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1
+    return isinstance(value, Real | np.bool_ | None)
+
+
+def _check_copyable(key: object, value: object) -> None:
+    """torch makes a deep copy of the groups."""
+    if isinstance(value, Tensor):
+        check_readable(key, shards.local(value))
+        if not value.is_leaf:
+            raise StateError(f"'{key}' is part of an autograd graph, and must be detached")
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_copyable(key, item)
+    else:
+        try:
+            deepcopy(value)
+        except Exception as error:
+            raise StateError(f"'{key}' cannot be copied ({error})") from None
+
+
 def _ids(state_dict: StateDict) -> Iterator[Any]:
     return (index for group in state_dict["param_groups"] for index in group["params"])
 
@@ -56,7 +104,8 @@ def save(state_dict: StateDict, requests: list[Request], keeper: Keeper) -> Stat
         param = request.param
         entry = {key: shards.local(value) for key, value in state[index].items()}
         shape = tuple(shards.local(param).shape)
-        saved = state[index] = keeper.save(entry, shape, torch.device("cpu") if to_host else None)
+        device = torch.device("cpu") if to_host else None
+        saved = state[index] = keeper.save(entry, request.format, shape, device)
         for key in keeper.shaped_keys & saved.keys():
             # FSDP1 needs one dtype for all the state of a flat parameter.
             widens = is_fsdp1_shard(param) and saved[key].dtype == torch.bfloat16
@@ -116,8 +165,11 @@ def checked_entries(
                 f"in the state of {request.label}, {error}. Check that it was saved whole, "
                 "from the same model and the same kind of optimizer."
             ) from None
+    # A number or a tensor as a key would later be taken for a parameter.
     strays = [
-        key for key, value in others.items() if isinstance(value, Mapping) and "step" in value
+        key
+        for key, value in others.items()
+        if not isinstance(key, str) or (isinstance(value, Mapping) and "step" in value)
     ]
     if strays:
         raise refusal(f"it has state for {strays[0]!r}, which is in none of its parameter groups.")
@@ -134,9 +186,17 @@ def _checked_entry(entry: Entry, request: Request, keeper: Keeper) -> Entry:
     for key, (own, padded) in _stacked_lengths(request, keeper).items():
         entry[key] = stacks.unstack(request.param, key, entry.get(key), padded)[:own]
     if keeper.local_keys:
-        shard = entry[SHARD].tolist() if isinstance(entry.get(SHARD), Tensor) else None
-        if shard != stacks.identity(request.param):
-            raise stacks.resharded(SHARD)
+        _check_shard(entry, stacks.identity(request.param))
     entry["step"] = shards.local(entry["step"])
     keeper.check(entry, request.format, tuple(shards.local(request.param).shape))
     return entry
+
+
+def _check_shard(entry: Entry, identity: list[int] | None) -> None:
+    shard = entry.get(SHARD)
+    if isinstance(shard, Tensor):
+        check_readable(SHARD, shard)
+        if identity is None or shard.shape != (len(identity),) or shard.tolist() != identity:
+            raise stacks.resharded(SHARD)
+    elif identity is not None:
+        raise stacks.resharded(SHARD)

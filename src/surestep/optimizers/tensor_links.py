@@ -6,6 +6,7 @@ tensor is passed on to the copies.
 """
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +46,11 @@ def detach_values(group: Group) -> None:
         value = _get(group, where)
         if isinstance(value, Tensor) and value.requires_grad:
             _set(group, where, value.detach())
+
+
+def _rounded(value: Any, like: Tensor) -> float:
+    """Return a number as `like` would hold it."""
+    return float(torch.tensor(float(value), dtype=torch.float64, device="cpu").to(like.dtype))
 
 
 @dataclass
@@ -137,6 +143,22 @@ class TensorLinks:
                 self._has_warned = True
             link.propagate()
 
+    def check_load(self, old: Group, new: Group, check: Callable[[Group], None]) -> None:
+        """Raise ValueError if `follow_load` would round a valid value to one that fails `check`."""
+        for link in self._links.values():
+            for user in link.users:
+                if user.group is not old or not user.is_current:
+                    continue
+                value, stored = _get(new, user.where), dict(new)
+                _set(stored, user.where, _rounded(value, user.tensor))
+                try:
+                    check(stored)
+                except ValueError as error:
+                    raise ValueError(
+                        f"{user.where[0]} is a {user.tensor.dtype} tensor here, which cannot hold "
+                        f"the saved {value}. {error} Use a float or a wider tensor."
+                    ) from None
+
     def follow_load(self, old: list[Group], new: list[Group]) -> None:
         """Move loaded values into the tensors that the old groups used, and use those again."""
         for group in new:
@@ -149,7 +171,7 @@ class TensorLinks:
             for user in link.users:
                 if user.is_current and id(user.group) in successors:
                     user.group = successors[id(user.group)]
-                    user.tensor.fill_(float(_get(user.group, user.where)))
+                    user.tensor.fill_(_rounded(_get(user.group, user.where), user.tensor))
                     _set(user.group, user.where, user.tensor)
         for link in self._shared:
             link.settle()

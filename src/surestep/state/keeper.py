@@ -13,13 +13,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from surestep.state.formats import ORDER, RESIDUAL, SCALES, Format
-from surestep.state.layout import Dims, Layout, fits_storage, is_lazy
+from surestep.state.formats import ORDER, REAL_DTYPES, RESIDUAL, SCALES, Format
+from surestep.state.layout import Dims, Layout, fits_storage, has_address, is_lazy
 
 Entry = dict[str, Any]
 
 CHUNK = 2**18
 """Elements converted at a time, which bounds the temporaries of saving and loading."""
+
+MOST_STEPS = 2**62
+"""Kernels count in int64, and this stays in its range when it is rounded to fp32."""
+
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_READABLE_DTYPES = frozenset((*REAL_DTYPES, *_INTEGERS, torch.bool))
 
 
 class StateError(ValueError):
@@ -30,6 +36,18 @@ def chunks(count: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + CHUNK, count)) for start in range(0, count, CHUNK))
 
 
+def check_readable(key: object, value: Tensor) -> None:
+    """Refuse a tensor on which plain operations would raise, or read outside its memory."""
+    if not has_address(value):
+        raise StateError(f"'{key}' is a {type(value).__name__}, not a plain tensor")
+    if value.layout != torch.strided or value.is_meta or value.is_nested or value.is_quantized:
+        raise StateError(f"'{key}' is not a dense tensor that holds data")
+    if value.dtype not in _READABLE_DTYPES:
+        raise StateError(f"'{key}' has dtype {value.dtype}, which is not supported")
+    if not fits_storage(value) or (value.numel() > 0 and value.data_ptr() == 0):
+        raise StateError(f"the storage of '{key}' has been freed or shrunk")
+
+
 def check_tensor(entry: Entry, key: str, shape: Dims, dtype: torch.dtype | None = None) -> Tensor:
     """Return `entry[key]` if it is an ordinary tensor of this shape, and of this dtype if given."""
     if key not in entry:
@@ -37,14 +55,11 @@ def check_tensor(entry: Entry, key: str, shape: Dims, dtype: torch.dtype | None 
     value = entry[key]
     if not isinstance(value, Tensor):
         raise StateError(f"'{key}' is a {type(value).__name__}, not a tensor")
-    if value.layout != torch.strided or value.is_meta or value.is_nested or value.is_quantized:
-        raise StateError(f"'{key}' is not a dense tensor that holds data")
+    check_readable(key, value)
     if value.shape != shape:
         raise StateError(f"'{key}' has shape {tuple(value.shape)}, where {shape} is needed")
     if dtype is not None and value.dtype != dtype:
         raise StateError(f"'{key}' has dtype {value.dtype}, where {dtype} is needed")
-    if not fits_storage(value):
-        raise StateError(f"the storage of '{key}' has been freed or shrunk")
     return value
 
 
@@ -54,7 +69,7 @@ def recorded_layout(entry: Entry, shape: Dims) -> Layout:
     if ORDER not in entry:
         return Layout(shape, row_major)
     order = check_tensor(entry, ORDER, (len(shape),)).tolist()
-    if tuple(sorted(order)) != row_major:
+    if entry[ORDER].is_complex() or tuple(sorted(order)) != row_major:
         raise StateError(f"'{ORDER}' is {order}, which is no order of {len(shape)} dimensions")
     return Layout(shape, tuple(map(int, order)))
 
@@ -95,7 +110,7 @@ class Keeper(ABC):
         """Copy the state in `entry` into the fresh entry `live`."""
 
     @abstractmethod
-    def _save(self, entry: Entry, shape: Dims, device: torch.device | None) -> Entry:
+    def _save(self, entry: Entry, form: Format, shape: Dims, device: torch.device | None) -> Entry:
         """Return the saved form of all but the step counter and the residual."""
 
     def is_ready(self, entry: Entry, form: Format, layout: Layout, device: torch.device) -> bool:
@@ -123,9 +138,10 @@ class Keeper(ABC):
         """Raise StateError unless `adopt` can convert `entry`, which is live or saved."""
         self._check(entry, form, shape)
         step = entry.get("step")
-        if isinstance(step, Tensor) and step.numel() == 1:
-            step = check_tensor(entry, "step", tuple(step.shape)).item()
-        if not isinstance(step, Real) or not 0 <= float(step) < 2**63 or step % 1:
+        if isinstance(step, Tensor):
+            check_readable("step", step)
+            step = step.item() if step.numel() == 1 else step
+        if not isinstance(step, Real) or step < 0 or not step <= MOST_STEPS or step % 1:
             raise StateError(f"'step' is {step!r}, where a count of steps is needed")
         recorded_layout(entry, shape)
         if RESIDUAL in entry:
@@ -146,12 +162,12 @@ class Keeper(ABC):
                 live[RESIDUAL][start:stop] = units.nan_to_num().round().clamp(-128, 127)
         return live
 
-    def save(self, entry: Entry, shape: Dims, device: torch.device | None) -> Entry:
+    def save(self, entry: Entry, form: Format, shape: Dims, device: torch.device | None) -> Entry:
         """Return the saved form, on `device` if given. It shares memory with `entry` if it can."""
         saved = {
             key: value for key, value in entry.items() if key == "step" or key not in self.keys
         }
-        saved.update(self._save(entry, shape, device))
+        saved.update(self._save(entry, form, shape, device))
         if RESIDUAL in entry:
             saved[RESIDUAL] = _saved_residual(entry, shape, device)
         return saved

@@ -112,5 +112,10 @@ class AdamKeeper(Keeper):
             else:
                 live[key].copy_(value)
 
-    def _save(self, entry: Entry, shape: Dims, device: torch.device | None) -> Entry:
-        return {k: _decoded(entry, k, shape, device).to(device) for k in MOMENTS if k in entry}
+    def _save(self, entry: Entry, form: Format, shape: Dims, device: torch.device | None) -> Entry:
+        saved = {k: _decoded(entry, k, shape, device).to(device) for k in MOMENTS if k in entry}
+        _, second, maximum = MOMENTS
+        if maximum in form.keys and second in saved and maximum not in saved:
+            # amsgrad was switched on after this parameter's last step. Its next would start at 0.
+            saved[maximum] = torch.zeros_like(saved[second])
+        return saved

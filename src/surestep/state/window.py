@@ -38,7 +38,7 @@ class MicroKeeper(Keeper):
         for key in MICRO_KEYS:
             live[key].copy_(entry[key])
 
-    def _save(self, entry: Entry, shape: Dims, device: torch.device | None) -> Entry:
+    def _save(self, entry: Entry, form: Format, shape: Dims, device: torch.device | None) -> Entry:
         saved = {key: entry[key].to(device) for key in MICRO_KEYS if key in entry}
         saved |= {
             key: entry[key].to(saved[INDICES].device) for key in (ORDER, SHARD) if key in entry
