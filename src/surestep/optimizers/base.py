@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import asdict
+from functools import partial
 from itertools import chain, repeat
 from typing import Any, ClassVar, overload
 
@@ -250,8 +251,11 @@ class FusedOptimizer(Optimizer):
                     raise ValueError(
                         f"a group lacks {sorted(missing)}, so it is another optimizer's."
                     )
+                checkpoint.check_values(saved, self.defaults)
                 group = self._loaded_group(saved, live)
-                self._check_group(group, own_options, scheduled=True)
+                check = partial(self._check_group, own=own_options, scheduled=True)
+                check(group)
+                self._links.check_load(live, group, check)
                 self._clipper.check([group], [])
             except ValueError as error:
                 raise checkpoint.refusal(str(error)) from None
