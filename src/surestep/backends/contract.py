@@ -37,7 +37,7 @@ class Variant:
     stochastic: bool
     """Whether 16-bit weights without a residual are rounded stochastically, not to nearest."""
     has_l2: bool = False
-    """Whether weight decay may join the gradient. Leaving that out saves a twentieth of the work."""
+    """Whether weight decay may join the gradient. A CPU kernel without that is faster."""
 
     @property
     def compute_dtype(self) -> torch.dtype:

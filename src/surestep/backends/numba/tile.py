@@ -25,8 +25,9 @@ class Tile:
 
     def blocks(self, first: Value, count: Value) -> Iterator[Value]:
         """Loop over the tile's blocks. `slot` is the current one's place in the tile."""
-        for self.slot in self.function.loop(0, count):
-            yield first + self.slot
+        for slot in self.function.loop(0, count):
+            self.slot = slot
+            yield first + slot
 
     def keep(self, value: Value) -> Kept:
         """Store a value now. Return a function that loads it, at the same block of a later loop."""
