@@ -69,7 +69,7 @@ def draw(results: Results, names: list[str], path: Path) -> None:
         for setup, seeds in runs.items():
             index = list(SETUPS).index(setup)
             style = {
-                "color": colormaps["tab10"](index - 1) if index else "black",
+                "color": colormaps["tab20"]((2 * index - 2) % 19) if index else "black",
                 "linestyle": "-" if setup.startswith("surestep") else "--",
             }
             extra = np.array(seeds) - np.array(runs[REFERENCE])

@@ -28,6 +28,9 @@ SETUPS = {
     "bitsandbytes 8-bit, fp32": (_PEERS["bitsandbytes 8-bit"], FP32),
     "torchao 8-bit, fp32": (_PEERS["torchao 8-bit"], FP32),
     "torchao 4-bit, fp32": (_PEERS["torchao 4-bit"], FP32),
+    "DeepSpeed CPUAdam, fp32": (_PEERS["DeepSpeed CPUAdam"], FP32),
+    "optimi, fp32": (_PEERS["optimi"], FP32),
+    "optimi, bf16": (_PEERS["optimi"], BF16),
     MICRO: (Contender("", "surestep:MicroAdam"), FP32),
 }
 """Each optimizer, with the dtype of the weights that it is given."""

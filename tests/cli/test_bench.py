@@ -38,6 +38,15 @@ def test_the_table_names_every_format(capsys):
         assert f"surestep {name}" in output
 
 
+@pytest.mark.parametrize("contender", [contenders.TORCH_DEFAULT, contenders.adamw(32)])
+def test_the_clipped_workload_clips_for_torch_and_for_surestep(contender):
+    weight = torch.nn.Parameter(torch.zeros(4))
+    weight.grad = torch.full((4,), 8.0)
+    optimizer = contender.build([weight], betas=(0.0, 0.5))
+    contender.stepper(optimizer, WORKLOADS["clip"].max_grad_norm)()
+    assert optimizer.state[weight]["exp_avg"].norm().item() == pytest.approx(1)
+
+
 @pytest.mark.parametrize("argument", ["--rounds=0", "--device=abacus", "--workload=none"])
 def test_bad_arguments_are_usage_errors(argument, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -1,29 +1,20 @@
 """Steps, saves and loads need little memory beyond the state."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from torch.nn import Parameter
 
-from tests.support import NUMBA, PORTABLE, train
+from benchmarks.resident import STATUS, peak_bytes, resident_bytes
+from tests.support import NUMBA, PORTABLE, run_python, train
 
-STATUS = Path("/proc/self/status")
 pytestmark = pytest.mark.skipif(not STATUS.exists(), reason="reads Linux's peak memory")
-
-
-def kilobytes(name):
-    return int(re.search(rf"{name}:\s*(\d+)", STATUS.read_text())[1])
 
 
 def extra_megabytes(action):
     """Return the peak of resident memory during `action`, over what it leaves behind."""
-    Path("/proc/self/clear_refs").write_text("5")
-    before, result = kilobytes("VmRSS"), action()
-    extra = kilobytes("VmHWM") - max(before, kilobytes("VmRSS"))
-    del result
-    return extra / 1024
+    before, results = resident_bytes(), []
+    peak = peak_bytes(lambda: results.append(action()))
+    return (peak - max(before, resident_bytes())) / 2**20
 
 
 @pytest.mark.parametrize(("target", "staged"), [(NUMBA, False), (NUMBA, True), (PORTABLE, False)])
@@ -44,3 +35,8 @@ def test_saving_and_loading_have_no_full_size_temporary(setup):
     assert extra_megabytes(optimizer.state_dict) < 32
     saved = optimizer.state_dict()
     assert extra_megabytes(lambda: other.load_state_dict(saved)) < 32
+
+
+def test_stepping_in_backward_trains_in_three_and_a_half_bytes_a_parameter():
+    output = run_python("-m", "benchmarks.memory", "--layers=64", "--only=in backward")
+    assert 3 < float(output.split()[-1]) <= 3.5

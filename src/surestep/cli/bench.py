@@ -63,7 +63,7 @@ def _device(text: str) -> torch.device:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--workload", action="append", choices=WORKLOADS, help="repeatable; default: the first four"
+        "--workload", action="append", choices=WORKLOADS, help="repeatable; default: the first five"
     )
     parser.add_argument("--device", type=_device, help="default: cuda if there is one, else cpu")
     parser.add_argument("--rounds", type=_positive, default=31, help="default: %(default)s")
@@ -103,9 +103,10 @@ def measure(
         try:
             given = list(map(_plain, params)) if contender.on_local_tensors else params
             optimizer = contender.build(workload.groups(given))
-            row.first_step_s = timing.seconds(optimizer.step, device)
+            step = contender.stepper(optimizer, workload.max_grad_norm)
+            row.first_step_s = timing.seconds(step, device)
             for _ in range(_WARM_STEPS if contender.package == "surestep" else 1):
-                optimizer.step()
+                step()
         except Exception as error:  # Peers, and older torch, lack many devices and dtypes.
             if contender.package == "surestep":
                 raise
@@ -113,10 +114,8 @@ def measure(
             continue
         size = contenders.state_bytes(optimizer)
         row.state_bytes_per_parameter = size / count
-        steps[row.optimizer], traffic[row.optimizer] = (
-            optimizer.step,
-            floor.step_bytes(params, size),
-        )
+        steps[row.optimizer] = step
+        traffic[row.optimizer] = floor.step_bytes(params, size, workload.max_grad_norm is not None)
 
     steps[_FLOOR], streamed = floor.streaming_loop(params)
     label = f"{name}, {result.dtype}: timing"

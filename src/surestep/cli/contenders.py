@@ -31,7 +31,18 @@ class Contender:
     def build(self, params: Any, **options: Any) -> Optimizer:
         module, _, name = self.path.partition(":")
         make: Callable[..., Optimizer] = getattr(importlib.import_module(module), name)
-        return make(params, **self.options, **options)
+        return make(params, **(self.options | options))
+
+    def stepper(self, optimizer: Any, max_grad_norm: float | None) -> Callable[[], object]:
+        """Return a function that takes a step, and clips as this optimizer's users would."""
+        step: Callable[[], object] = optimizer.step
+        if max_grad_norm is None:
+            return step
+        if self.package == "surestep":
+            optimizer.max_grad_norm = max_grad_norm
+            return step
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        return lambda: (torch.nn.utils.clip_grad_norm_(params, max_grad_norm), step())
 
 
 BASELINE = Contender("torch fused", "torch.optim:AdamW", {"fused": True})
@@ -41,7 +52,7 @@ PEERS = (
     Contender("bitsandbytes 8-bit", "bitsandbytes.optim:AdamW8bit"),
     Contender("torchao 8-bit", "torchao.optim:AdamW8bit"),
     Contender("torchao 4-bit", "torchao.optim:AdamW4bit"),
-    Contender("optimi", "optimi:AdamW", {"lr": 1e-5}),
+    Contender("optimi", "optimi:AdamW", {"lr": 1e-5, "betas": (0.9, 0.999), "eps": 1e-8}),
 )
 
 

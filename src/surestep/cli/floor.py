@@ -13,9 +13,12 @@ _TENSORS_READ_AND_WRITTEN = 7
 """The streaming loop reads four tensors and writes three of them, as Adam does."""
 
 
-def step_bytes(params: list[Tensor], state_bytes: int) -> int:
-    """Return a step's traffic: weights and state are read and written, and gradients read."""
-    return 3 * sum(param.nbytes for param in params) + 2 * state_bytes
+def step_bytes(params: list[Tensor], state_bytes: int, clips: bool) -> int:
+    """Return a step's traffic: weights and state are read and written, and gradients read.
+
+    Clipping reads the gradients once more.
+    """
+    return (3 + clips) * sum(param.nbytes for param in params) + 2 * state_bytes
 
 
 def streaming_loop(params: list[Tensor]) -> tuple[Callable[[], object], int]:

@@ -1,5 +1,7 @@
 """Update each parameter during the backward pass, so that gradients never exist all at once."""
 
+import ctypes
+import sys
 import threading
 import warnings
 import weakref
@@ -16,10 +18,21 @@ from torch.utils.hooks import RemovableHandle
 from surestep._torch_private import hidden_from_dynamo
 from surestep.optimizers import hazards
 from surestep.optimizers.base import FusedOptimizer, all_params, require_ours
-from surestep.planning import slots
+from surestep.planning import shards, slots
 from surestep.planning.planner import Planner
 
 _ACTIVE: "weakref.WeakSet[BackwardHandle]" = weakref.WeakSet()
+_WORTH_RETURNING = 2**18
+
+
+def _return_free_memory() -> None:
+    """Let glibc give freed gradients back to the system.
+
+    New state lands between them in the heap. The gaps are a little too small for the next
+    gradient, and would stay resident: a byte more for each parameter.
+    """
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 class _Round:
@@ -125,6 +138,8 @@ class BackwardHandle:
         # A planner looks at all the state that it is given, so it gets this parameter's alone.
         state = {param: optimizer.state[param]} if param in optimizer.state else {}
 
+        is_new = not state
+
         def finish() -> None:
             optimizer.state.update(state)
             this.updated.add(id(param))
@@ -133,6 +148,9 @@ class BackwardHandle:
         self._planners[id(param)].step(
             [param], state, this.hyper, settings, lambda _: [this.requests[position]], finish=finish
         )
+        weight = shards.local(param)
+        if is_new and weight.is_cpu and weight.nbytes >= _WORTH_RETURNING:
+            _return_free_memory()
 
     def _finish_step(self, params: list[Tensor], values: np.ndarray) -> None:
         """Close the step. `step()` calls this, and then updates whatever still has a gradient."""
