@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 
 from surestep import __version__
-from surestep.cli import bench
+from surestep.cli import bench, doctor
 
-_COMMANDS = {"bench": bench}
+_COMMANDS = {"doctor": doctor, "bench": bench}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
