@@ -1,0 +1,96 @@
+"""Save a checkpoint of each format in `checkpoints/<version>/`, for later releases to load.
+
+Run `python -m tests.data.make_checkpoints` at each release, and after adding a format. A file that
+exists is never written again: it is the record of what a release saved.
+"""
+
+import copy
+from pathlib import Path
+
+import torch
+from torch.nn import Parameter
+
+import surestep
+
+FOLDER = Path(__file__).parent / "checkpoints"
+FP64, FP32, BF16, FP16 = torch.float64, torch.float32, torch.bfloat16, torch.float16
+# All end in a partial block. CODED is just large enough to be quantised.
+SMALL, CODED, SPARSE = (13, 21), (41, 101), (3, 19, 23)
+COMPENSATED = {"weight_rounding": "compensated"}
+_STEPS = 5
+
+# The optimizer, the weight's dtype and shape, whether its dimensions are reversed in memory, and
+# the options. MicroAdam's default window is partly filled, and one of 3 has wrapped around.
+FORMATS = {
+    "adam-64": ("Adam", FP64, SMALL, False, {}),
+    "adam-32": ("Adam", FP32, SMALL, False, {}),
+    "adam-32-amsgrad": ("Adam", FP32, SMALL, False, {"amsgrad": True}),
+    "adam-8": ("Adam", FP32, CODED, False, {"state_bits": 8}),
+    "adamw-32": ("AdamW", FP32, SMALL, False, {}),
+    "adamw-32-complex": ("AdamW", torch.complex64, SMALL, False, {}),
+    "adamw-16": ("AdamW", BF16, SMALL, False, {}),
+    "adamw-16-compensated": ("AdamW", BF16, SMALL, True, COMPENSATED),
+    "adamw-8-amsgrad": ("AdamW", BF16, CODED, True, {"state_bits": 8, "amsgrad": True}),
+    "adamw-4": ("AdamW", FP32, CODED, False, {"state_bits": 4}),
+    "adamw-4-amsgrad-compensated": (
+        *("AdamW", FP16, CODED, True),
+        {"state_bits": 4, "amsgrad": True, **COMPENSATED},
+    ),
+    "micro": ("MicroAdam", FP32, SPARSE, False, {}),
+    "micro-transposed": ("MicroAdam", FP32, SPARSE, True, {"m": 3, "alpha": 0.25}),
+    "micro-compensated": ("MicroAdam", BF16, SPARSE, False, {"m": 3, **COMPENSATED}),
+}
+
+
+def record(name):
+    """Train a weight and a bias. Return the checkpoint, and the step that follows it."""
+    kind, dtype, shape, is_reversed, options = FORMATS[name]
+    generator = torch.Generator().manual_seed(0)
+
+    def random(size):
+        values = torch.randn(size, generator=generator, dtype=dtype if dtype.is_complex else FP32)
+        return values.to(dtype)
+
+    weight = random(shape[::-1]).permute(*range(len(shape))[::-1]) if is_reversed else random(shape)
+    # Away from zero, where a difference of one rounding would be many places of the result.
+    params = [Parameter(value / 8 + 2 * value.sgn()) for value in (weight, random(7))]
+    hyper = {"lr": 0.125, "betas": (0.75, 0.875), "eps": 1e-3, "weight_decay": 0.125}
+    optimizer = getattr(surestep, kind)(params, backend="portable", **hyper, **options)
+
+    def step():
+        for param in params:
+            param.grad = random(param.shape)
+        optimizer.step()
+
+    for _ in range(_STEPS):
+        step()
+    weights = [param.detach().clone() for param in params]
+    state_dict = copy.deepcopy(optimizer.state_dict())
+    step()
+    return {
+        "optimizer": kind,
+        "options": options,
+        "torch": str(torch.__version__),
+        "weights": weights,
+        "state_dict": state_dict,
+        "next_gradients": [param.grad for param in params],
+        "next_weights": [param.detach() for param in params],
+    }
+
+
+def write_missing(folder):
+    """Write each format's file unless it exists, and return the paths of the new ones."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"{name}.pt" for name in FORMATS]
+    missing = [path for path in paths if not path.exists()]
+    for path in missing:
+        contents = record(path.stem)
+        with path.open("xb") as file:
+            torch.save(contents, file)
+    return missing
+
+
+if __name__ == "__main__":
+    folder = FOLDER / surestep.__version__
+    count = len(write_missing(folder))
+    print(f"Wrote {count} checkpoints in {folder}, and kept {len(FORMATS) - count}.")
