@@ -1,12 +1,15 @@
 # Each target sets up its own environment in $(VENV) on first use.
+# `make test TORCH=2.6.0` tests that torch, in an environment of its own.
 PYTHON ?= python3
-VENV ?= .venv
+TORCH :=
+VENV ?= $(if $(TORCH),.venvs/torch-$(TORCH),.venv)
 BIN := $(VENV)/bin
-READY := $(VENV)/.ready
-# One thread for each test process, since there is a process for each core.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto
+READY := $(VENV)/.ready$(if $(TORCH),-torch-$(TORCH))
+# The number of test processes: one for each core, so one thread each. 0 runs in pytest's own.
+JOBS ?= auto
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS)
 
-.PHONY: demo bench lint test test-all gpu-check
+.PHONY: demo bench lint test test-all torch-version gpu-check
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -19,11 +22,21 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint
+# Another torch skips the lint: the annotations are written for the default one's type hints.
+test test-all: $(if $(TORCH),torch-version,lint)
+
+test:
 	$(PYTEST)
 
-test-all: lint
+test-all:
 	SURESTEP_TEST_ALL=1 $(PYTEST)
+
+# Something installed later may have replaced the torch that was asked for.
+torch-version: $(READY)
+	@$(BIN)/python -c "import sys, torch; from packaging.specifiers import Specifier; \
+	found = str(torch.__version__); print('torch', found); \
+	Specifier('==$(TORCH)').contains(found, prereleases=True) \
+	or sys.exit('That is not torch $(TORCH). Delete $(VENV) and run this again.')"
 
 # This one installs nothing: it uses the torch, Triton, Numba, pytest and rich that are present.
 # Compiling kernels is most of its time, so it runs on several processes. Both parts always run.
@@ -39,7 +52,8 @@ gpu-check:
 	timeout 130 $(PYTHON) -m surestep bench --no-peers --rounds 11 --workload 1b --workload lora \
 	&& exit $$tests
 
+# One pip command, so that the other packages are chosen to suit that torch and cannot replace it.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(if $(TORCH),"torch==$(TORCH)")
 	touch $@
