@@ -39,14 +39,16 @@ def watched(function, calls, **options):
         (scale, [(torch.ones(n),) for n in (2, 3, 4)], "shape"),
         (scale, [(X,), (X.double(),), (X.half(),)], "dtype"),
         (scale, [(X, n) for n in (3, -4, 5)], "Python number"),
-        (scale, [(X, n) for n in (0.5, 1e-7, 2.5)], "Python number"),
+        # Two calls each, since torch 2.6 makes a float symbolic in its second compile.
+        (scale, [(X, 0.5), (X, 2.5)], "Python number"),
+        (scale, [(X, 1e-7), (X, 2.5)], "Python number"),
         (apply, [(nn.Linear(4, n), X) for n in (2, 3, 4)], "another module"),
     ],
 )
 def test_each_cause_is_named_and_counted(function, calls, cause, capfd):
     report = watched(function, calls, quiet=True)
-    assert (report.name, report.compiles) == (function.__name__, 3)
-    assert (report.causes, report.hit_limit) == ({cause: 2}, False)
+    assert (report.name, report.compiles) == (function.__name__, len(calls))
+    assert (report.causes, report.hit_limit) == ({cause: len(calls) - 1}, False)
     assert capfd.readouterr() == ("", "")
 
 
