@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,10 @@ from tests.distributed.ranks import Ranks
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+if torch.__version__ < "2.6":
+    # Beside such a torch, transformers imports but has no models. So it counts as absent.
+    sys.modules["transformers"] = None
 
 
 @pytest.fixture(autouse=True)
