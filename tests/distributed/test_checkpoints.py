@@ -21,6 +21,13 @@ MODES = {
 }
 
 
+def skip_unless_torch_can_load(mode, setup):
+    """Older torch looks up each live key in a flattened checkpoint, and `scales` is not saved."""
+    is_quantised = setup.options.get("state_bits") in (8, 4)
+    if mode == "flattened" and is_quantised and torch.__version__ < "2.10":
+        pytest.skip("loading a flattened checkpoint into 8-bit or 4-bit state needs torch 2.10")
+
+
 def get(model, optimizer, mode):
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
@@ -70,6 +77,7 @@ def resume(setup, wrapper, mode, folder, device="cpu"):
 
 @combinations(wrapper=["ddp", "tp", "fsdp2", "hsdp", "fsdp2-tp"], setup=SETUPS, mode=list(MODES))
 def test_resume_on_the_same_layout_is_bit_for_bit(ranks, case, tmp_path):
+    skip_unless_torch_can_load(case["mode"], case["setup"])
     ranks(RANKS[case["wrapper"]], resume, case["setup"], case["wrapper"], case["mode"], tmp_path)
 
 
@@ -180,6 +188,7 @@ ERRORS = {None: 0, 8: 0.04, 4: 0.15}
     ("wrapper", "mode"), [*(("fsdp2", mode) for mode in MODES), ("fsdp1-orig", "full")]
 )
 def test_a_checkpoint_of_two_ranks_goes_on_on_one_and_three(ranks, wrapper, mode, setup, tmp_path):
+    skip_unless_torch_can_load(mode, setup)
     ranks(2, start_run, setup, wrapper, mode, tmp_path)
     for size in (1, 3):
         error = ERRORS[setup.options.get("state_bits")]
@@ -197,6 +206,7 @@ class TorchSetup(Setup):
 def test_a_run_moves_from_torch_adamw_and_back(ranks, mode, bits, tmp_path_factory):
     theirs = TorchSetup("torch", torch.optim.AdamW)
     ours = Setup("ours", surestep.AdamW, FP32, {"state_bits": bits})
+    skip_unless_torch_can_load(mode, ours)
     for source, destination in ((theirs, ours), (ours, theirs)):
         folder = tmp_path_factory.mktemp("move")
         ranks(2, start_run, source, "fsdp2", mode, folder)
