@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import surestep
-from tests.support import ROOT, needs_torch, run_python
+from tests.distributed.old_fsdp2 import RUNS_ON_CPU
+from tests.support import ROOT, run_python
 
 EXAMPLES = ROOT / "examples"
 
@@ -74,7 +75,7 @@ def test_fine_tuning_reads_text_as_it_is_saved_or_names_the_fix(tmp_path, encodi
         assert read_text(path, None) == "café\nau lait"
 
 
-@needs_torch("2.6")
+@pytest.mark.skipif(not RUNS_ON_CPU, reason="this torch's FSDP2 needs an accelerator")
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 def test_the_fsdp2_example_resumes_on_another_number_of_ranks(tmp_path):
     launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"

@@ -12,6 +12,7 @@ import torch
 from torch import distributed
 
 import surestep
+from tests.distributed import old_fsdp2
 
 TIMEOUT = 300
 PRELOAD = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "numba"]
@@ -23,6 +24,7 @@ def serve(rank, size, store, connection):
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", surestep.FallbackWarning)
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
+    old_fsdp2.enable_on_cpu()
     while True:
         try:
             function, arguments = connection.recv()
