@@ -33,12 +33,16 @@ def pair(name, params, backend="auto", **options):
 
 @needs_torch("2.7")
 @pytest.mark.parametrize("name", NAMES)
-def test_arguments_defaults_and_keys_are_torchs(name):
+def test_arguments_are_torchs(name):
     def arguments(module):
         parameters = inspect.signature(getattr(module, name)).parameters.values()
         return [(p.name, p.kind, p.default) for p in parameters]
 
     assert arguments(surestep)[: len(arguments(torch.optim))] == arguments(torch.optim)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_defaults_and_keys_are_torchs(name):
     params = [Parameter(torch.ones(3))]
     ours = getattr(surestep, name)([{"params": params, "seed": 1}], amsgrad=True, state_bits=32)
     theirs = getattr(torch.optim, name)(clones(params), amsgrad=True)

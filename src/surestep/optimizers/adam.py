@@ -1,8 +1,10 @@
 """Adam and AdamW. The update rule itself is in `backends/portable/adam.py`."""
 
+import inspect
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from surestep.backends.contract import UNCLIPPED
@@ -13,6 +15,8 @@ from surestep.state.formats import Format, adam_format
 from surestep.state.moments import AdamKeeper
 
 _FLAGS = ("amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused")
+_DECOUPLED = "decoupled_weight_decay"
+_TORCH_HAS_DECOUPLED = _DECOUPLED in inspect.signature(torch.optim.Adam).parameters
 
 
 class Adam(FusedOptimizer):
@@ -50,6 +54,8 @@ class Adam(FusedOptimizer):
 
     _keeper = AdamKeeper()
     _columns = hyperparameters.COMMON
+    _decouples = False
+    """What a group without the key `decoupled_weight_decay` does."""
 
     def __init__(
         self,
@@ -85,6 +91,9 @@ class Adam(FusedOptimizer):
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
         }
+        # One key more than torch's, before 2.7, would break distributed checkpoints from torch.
+        if not _TORCH_HAS_DECOUPLED and decoupled_weight_decay == self._decouples:
+            del defaults[_DECOUPLED]
         own = Options(backend, state_bits, weight_rounding, seed)
         super().__init__(params, defaults, own, max_grad_norm)
 
@@ -92,7 +101,7 @@ class Adam(FusedOptimizer):
         return (
             *hyperparameters.common_values(group),
             1.0 if group["maximize"] else 0.0,
-            1.0 if group["decoupled_weight_decay"] else 0.0,
+            0.0 if self._has_l2(group) else 1.0,
             UNCLIPPED,
         )
 
@@ -105,7 +114,7 @@ class Adam(FusedOptimizer):
         return bool(group["amsgrad"]), self._has_l2(group)
 
     def _has_l2(self, group: Group) -> bool:
-        return not group["decoupled_weight_decay"]
+        return not group.get(_DECOUPLED, self._decouples)
 
     def _format(self, param: Tensor, group: Group, own: Options) -> Format:
         amsgrad = bool(group["amsgrad"])
@@ -115,7 +124,7 @@ class Adam(FusedOptimizer):
         if "k_init" in saved:
             raise ValueError("it is MicroAdam's. Load it into surestep.MicroAdam.")
         # Older versions of torch save fewer keys.
-        return {key: live[key] for key in (*_FLAGS, "decoupled_weight_decay")} | saved
+        return {key: live[key] for key in (*_FLAGS, _DECOUPLED) if key in live} | saved
 
 
 class AdamW(Adam):
@@ -132,6 +141,8 @@ class AdamW(Adam):
         >>> optimizer.state[model.weight]["exp_avg"].dtype
         torch.uint8
     """
+
+    _decouples = True
 
     def __init__(
         self,
@@ -175,4 +186,5 @@ class AdamW(Adam):
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:
         # As in torch, AdamW stays AdamW when it loads Adam's checkpoint.
-        return super()._loaded_group(saved, live) | {"decoupled_weight_decay": True}
+        group = super()._loaded_group(saved, live)
+        return group | {_DECOUPLED: True} if _DECOUPLED in group else group
