@@ -274,7 +274,8 @@ def test_micro_adam_refuses_another_number_of_ranks(ranks, mode, tmp_path):
 
 def gather_micro_adam(wrapper):
     fit(*(run := build(MICRO, wrapper)), wrapper)
-    with pytest.raises((RuntimeError, AssertionError), match=r"type|size"):
+    # In torch 2.6, one of FSDP1's assertions has no message.
+    with pytest.raises((RuntimeError, AssertionError), match=r"type|size|^$"):
         fsdp1_state(*run)
 
 
