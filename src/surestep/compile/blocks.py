@@ -46,6 +46,10 @@ def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
+def _call_forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(block).forward(block, *args, **kwargs)
+
+
 def _renamed(function: FunctionType, name: str) -> FunctionType:
     code = function.__code__.replace(co_name=name)
     copy = FunctionType(
@@ -121,9 +125,12 @@ class _CompiledForward:
         block, forward = self.__self__, type(self.__self__).forward
         if _warn_if_hidden([block]):
             return _call, self.__wrapped__
-        # Dynamo does not start in torch's own files, but it follows a call into them.
-        if self.custom or type(forward) is not FunctionType or _is_torchs(forward):
+        if self.custom or type(forward) is not FunctionType:
             return self.compiler.compiled(_call, block, inputs), self.__wrapped__
+        # Dynamo does not start in torch's own files, but it follows a call into them. The call
+        # takes the block, since torch 2.6 would compile again for each bound method.
+        if _is_torchs(forward):
+            return self.compiler.compiled(_call_forward, block, inputs), block
         return self.compiler.compiled(forward, block, inputs), block
 
 
