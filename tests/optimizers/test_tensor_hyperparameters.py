@@ -80,10 +80,20 @@ def test_the_callers_fill_takes_effect_even_after_a_load(count, kind, through_da
     assert_follows(ours, theirs)
 
 
+def schedulers_can_set(shape):
+    """Those of torch 2.6 take only a tensor with no dimensions, for torch's optimizers too."""
+    try:
+        LambdaLR(torch.optim.AdamW(groups(1), lr=torch.ones(shape)), lambda t: 0.5)
+    except RuntimeError:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("kind", ["0-d", "leaf with grad", "computed with grad"])
 @pytest.mark.parametrize("inherited", [True, False])
 def test_a_scheduler_drives_groups_that_share_a_tensor_apart(kind, inherited):
     lr = LRS[kind](0.25)
+    lr = lr if schedulers_can_set(lr.shape) else lr.squeeze()
     ours = surestep.AdamW([g if inherited else {**g, "lr": lr} for g in groups(2)], lr=lr)
     theirs = torch.optim.AdamW(groups(2), lr=0.25)
     schedules = [LambdaLR(o, [lambda t: 0.5**t, lambda t: 0.25**t]) for o in (ours, theirs)]
