@@ -4,7 +4,18 @@ from surestep.backends import contract
 from surestep.backends.numba.codecs import CODECS, Unsigned4
 from surestep.backends.numba.driver import Work
 from surestep.backends.numba.halves import tame
-from surestep.backends.numba.simd import F64, I32, I64, Function, fma, maximum, minimum, select
+from surestep.backends.numba.noise import Noise
+from surestep.backends.numba.simd import (
+    F64,
+    I32,
+    I64,
+    Function,
+    Value,
+    fma,
+    maximum,
+    minimum,
+    select,
+)
 from surestep.backends.numba.tile import TILE, Tile
 from surestep.state.codecs import RATIO_LIMIT
 from surestep.state.formats import BLOCK, AdamFormat
@@ -46,13 +57,20 @@ def update(function: Function, work: Work) -> None:
         for column, codec in enumerate(CODECS[form.bits][: len(form.moments)])
     ]
 
-    # Roots and a block's scale end long chains of dependent instructions. What waits for them runs
-    # in a second loop, or it would clog the CPU's queues and stall the next block.
+    def descend(index: Value, m: Value, root: Value, noise: Noise) -> None:
+        w = fma(m / (root + eps), descent, work.weights.load(index) * decay)
+        work.weights.store(index, w, noise, is_tame=rounds_state)
+
+    # A block's scale ends a long chain of dependent instructions. The codes that wait for it are
+    # written in a second loop, or they would clog the CPU's queues and stall the next block. So are
+    # the weights where arithmetic bounds the step. Where memory does, an even flow matters more.
+    descends_later = form.is_quantised and work.order.evens_first
     for start in function.loop(0, work.blocks, TILE):
         count = minimum(work.blocks - start, TILE)
         hashes, ratios = function.scratch(I32, TILE), []
         hashes[0] = work.noise.hashes(start, TILE)
         for block in tile.blocks(start, count):
+            work.prefetch(block)
             for moment in moments:
                 moment.open(block)
             for offset, noise in work.noise.vectors(hashes[tile.slot]):
@@ -72,7 +90,10 @@ def update(function: Function, work: Work) -> None:
                 for moment in largest:
                     previous = moment.load(offset) * moment.unit
                     new.append(select(previous.is_nan(), previous, maximum(v, previous)))
-                ratios.append((tile.keep(m), tile.keep(new[-1].sqrt())))
+                if descends_later:
+                    ratios.append((tile.keep(m), tile.keep(new[-1].sqrt())))
+                else:
+                    descend(index, m, new[-1].sqrt(), noise)
                 for moment, value in zip(moments, new):
                     moment.store(offset, value, noise)
             for moment in moments:
@@ -84,8 +105,6 @@ def update(function: Function, work: Work) -> None:
         for block in tile.blocks(start, count):
             noises = work.noise.vectors(hashes[tile.slot])
             for (offset, noise), (kept_m, root) in zip(noises, ratios):
-                index = block * BLOCK + offset
-                w = fma(kept_m() / (root() + eps), descent, work.weights.load(index) * decay)
-                work.weights.store(index, w, noise, is_tame=rounds_state)
+                descend(block * BLOCK + offset, kept_m(), root(), noise)
             for moment in moments:
                 moment.write(block, [noise for _, noise in noises])

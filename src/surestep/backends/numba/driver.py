@@ -20,7 +20,7 @@ from surestep.backends.numba import halves
 from surestep.backends.numba.lanes import Order
 from surestep.backends.numba.noise import SpanNoise
 from surestep.backends.numba.simd import F32, F64, I8, I64, Array, Function, Value, Variable, select
-from surestep.state.formats import BLOCK, RESIDUAL, AdamFormat, Buffer
+from surestep.state.formats import BLOCK, RESIDUAL, SCALES, AdamFormat, Buffer
 
 # The fields of a job, all int64: two counters, two counts, and the addresses of four tables.
 NEXT_TASK, DONE_TASKS, TASK_COUNT, SPAN_COUNT, TASKS, SPANS, ADDRESSES, HYPER = range(8)
@@ -29,6 +29,9 @@ SUMS = HYPER
 """The norm has no hyperparameters, and writes a table in their place."""
 TASK_FIELDS = 3
 """A task is a span's index, and the start and length of a part of it."""
+
+_BLOCKS_AHEAD = 4
+"""From 2 to 8 gain alike, up to a fifth of the time. 16 gain less."""
 
 _GROUP, _NOISE_KEY, _NOISE_BLOCK, _IS_LAST = (
     Span._fields.index(name) for name in ("group", "noise_key", "noise_block", "is_last")
@@ -66,6 +69,14 @@ class Work:
     def block_of(self, key: str, block: Value) -> Array:
         [buffer] = (buffer for buffer in self.variant.streams.values() if buffer.key == key)
         return self.arrays[key] + block * buffer.per_block
+
+    def prefetch(self, block: Value) -> None:
+        """Ask for the memory of a later block. The CPU's own guess falls behind on many streams."""
+        for buffer in self.variant.streams.values():
+            if buffer.key != SCALES:
+                start = self.block_of(buffer.key, block + _BLOCKS_AHEAD).view(I8)
+                for line in range(0, _block_bytes(buffer), 64):
+                    start.prefetch(line)
 
 
 Rule = Callable[[Function, Work], None]

@@ -248,7 +248,7 @@ class Array:
         pointer = self.builder.bitcast((self + index).pointer, value.ref.type.as_pointer())
         self.builder.store(value.ref, pointer, align=1)
 
-    def prefetch(self, index: Value) -> None:
+    def prefetch(self, index: Value | int) -> None:
         """Ask for a cache line. Any address will do, even one that is not mapped."""
         pointer = (self + index).view(I8).pointer
         signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
