@@ -70,7 +70,8 @@ def update(function: Function, work: Work) -> None:
         hashes, ratios = function.scratch(I32, TILE), []
         hashes[0] = work.noise.hashes(start, TILE)
         for block in tile.blocks(start, count):
-            work.prefetch(block)
+            if rounds_state:
+                work.prefetch(block)
             for moment in moments:
                 moment.open(block)
             for offset, noise in work.noise.vectors(hashes[tile.slot]):

@@ -31,7 +31,7 @@ TASK_FIELDS = 3
 """A task is a span's index, and the start and length of a part of it."""
 
 _BLOCKS_AHEAD = 4
-"""From 2 to 8 gain alike, up to a fifth of the time. 16 gain less."""
+"""From 2 to 8 gain about a twentieth with narrow state, and lose as much with fp32 state."""
 
 _GROUP, _NOISE_KEY, _NOISE_BLOCK, _IS_LAST = (
     Span._fields.index(name) for name in ("group", "noise_key", "noise_block", "is_last")
@@ -71,7 +71,7 @@ class Work:
         return self.arrays[key] + block * buffer.per_block
 
     def prefetch(self, block: Value) -> None:
-        """Ask for the memory of a later block. The CPU's own guess falls behind on many streams."""
+        """Ask for the memory of a later block."""
         for buffer in self.variant.streams.values():
             if buffer.key != SCALES:
                 start = self.block_of(buffer.key, block + _BLOCKS_AHEAD).view(I8)

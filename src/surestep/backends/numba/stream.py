@@ -7,7 +7,6 @@ from surestep.state.formats import BLOCK, MOMENTS
 
 def update(function: Function, work: Work) -> None:
     for block in function.loop(0, work.blocks):
-        work.prefetch(block)
         for offset in range(0, BLOCK, LANES):
             index = block * BLOCK + offset
             gradient = work.gradient(index)
