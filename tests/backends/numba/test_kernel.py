@@ -1,3 +1,4 @@
+import json
 import os
 import platform
 import re
@@ -7,7 +8,8 @@ import torch
 from torch.nn import Parameter
 
 import surestep
-from surestep.backends.numba import threads
+from surestep import backends
+from surestep.backends.numba import driver, kernel, threads
 from tests.support import ROOT, assert_identical, run_python, snapshot, train
 
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
@@ -49,11 +51,41 @@ def test_the_kernels_are_vectorised(setup):
     assert re.search(r"vdivps.*%[yz]mm", assembly)
 
 
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": ""}
+AVX512 = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512bw"}
+SSE2 = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
+
+
 @x86
-def test_the_kernels_are_right_on_a_cpu_without_avx():
-    tests = ROOT / "tests/backends/test_agreement.py"
-    cpu = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "", "SURESTEP_TEST_ALL": ""}
-    assert " passed" in run_python("-m", "pytest", "-q", tests, "-k", "numba", **cpu)
+@pytest.mark.parametrize(("cpu", "register"), [(SSE2, "xmm"), (AVX2, "ymm"), (AVX512, "zmm")])
+def test_the_kernels_fill_the_registers_of_each_cpu(cpu, register):
+    for name, assembly in json.loads(run_python("-m", "tests.backends.numba.build", **cpu)).items():
+        assert max(re.findall(r"%([xyz]mm)", assembly)) == register, name
+        assert re.search(rf"sqrtps.*%{register}", assembly), name
+        assert re.search(rf"divps.*%{register}", assembly), name
+        # A vector that is taken apart lane by lane would have dozens.
+        assert len(re.findall(r"pextr|pinsr", assembly)) < 16, name
+
+
+@x86
+@pytest.mark.parametrize("cpu", [SSE2, AVX2], ids=["sse2", "avx2"])
+def test_the_kernels_are_right_on_a_narrower_cpu(cpu):
+    if cpu is AVX2 and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("AVX2 is not narrower than this CPU")
+    tests, options = ROOT / "tests/backends/test_agreement.py", {"SURESTEP_TEST_ALL": "", **cpu}
+    assert " passed" in run_python("-m", "pytest", "-q", tests, "-k", "numba", **options)
+
+
+def test_the_order_of_the_lanes_changes_no_bit(setup, monkeypatch):
+    results = []
+    for has_avx512 in (False, True):
+        monkeypatch.setattr(driver, "has_avx512", lambda answer=has_avx512: answer)
+        monkeypatch.setattr(backends, "choose", backends.choose.__wrapped__)
+        monkeypatch.setattr(kernel, "load", kernel.load.__wrapped__)
+        train(optimizer := setup.build(setup.params(shapes=[(67, 65)])))
+        results.append(snapshot(optimizer))
+        monkeypatch.undo()
+    assert_identical(*results)
 
 
 def test_compiling_writes_no_file(tmp_path):

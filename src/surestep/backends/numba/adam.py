@@ -2,7 +2,7 @@
 
 from surestep.backends import contract
 from surestep.backends.numba.codecs import CODECS, Unsigned4
-from surestep.backends.numba.driver import Work
+from surestep.backends.numba.driver import Work, is_narrow
 from surestep.backends.numba.halves import tame
 from surestep.backends.numba.noise import Noise
 from surestep.backends.numba.simd import (
@@ -64,7 +64,7 @@ def update(function: Function, work: Work) -> None:
     # A block's scale ends a long chain of dependent instructions. The codes that wait for it are
     # written in a second loop, or they would clog the CPU's queues and stall the next block. So are
     # the weights where arithmetic bounds the step. Where memory does, an even flow matters more.
-    descends_later = form.is_quantised and work.order.evens_first
+    descends_later = form.is_quantised and is_narrow(work.variant)
     for start in function.loop(0, work.blocks, TILE):
         count = minimum(work.blocks - start, TILE)
         hashes, ratios = function.scratch(I32, TILE), []

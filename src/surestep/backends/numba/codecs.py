@@ -12,7 +12,6 @@ import torch
 
 from surestep.backends.numba import halves
 from surestep.backends.numba.driver import Work
-from surestep.backends.numba.lanes import weave
 from surestep.backends.numba.noise import Noise
 from surestep.backends.numba.simd import (
     F32,
@@ -109,7 +108,9 @@ class _EightBit(_Quantised):
         return self.exponent.view(F32).constant(1.0)
 
     def store(self, offset: int, value: Value, noise: Noise) -> None:
-        rounded = weave(value.view(I32) + noise.for_state(23 - self.mantissa))
+        rounded = self.order.from_upper_halves(
+            value.view(I32) + noise.for_state(23 - self.mantissa)
+        )
         self.collect(rounded, rounded & self.magnitude_bits)
 
     def close(self) -> None:
@@ -142,8 +143,7 @@ class Signed8(_EightBit):
     def write(self, block: Value, noises: list[Noise]) -> None:
         rounded = concatenate([kept() for kept in self.kept])
         counts, signs = self.count(rounded), minimum(maximum(rounded, -128), 127).to(I8) & 0x80
-        codes = select(counts > 7, counts, counts.constant(0)) | signs
-        self.codes_of(block)[0] = self.order.unweave(codes)
+        self.codes_of(block)[0] = select(counts > 7, counts, counts.constant(0)) | signs
 
 
 class Unsigned8(_EightBit):
@@ -158,8 +158,7 @@ class Unsigned8(_EightBit):
         return ((codes.to(I32) << 19) + (self.exponent << 23)).view(F32)
 
     def write(self, block: Value, noises: list[Noise]) -> None:
-        codes = self.count(concatenate([kept() for kept in self.kept]))
-        self.codes_of(block)[0] = self.order.unweave(codes)
+        self.codes_of(block)[0] = self.count(concatenate([kept() for kept in self.kept]))
 
 
 def pack_nibbles(levels: list[Value]) -> Value:

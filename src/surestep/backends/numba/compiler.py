@@ -16,6 +16,12 @@ def _codegen() -> Any:
     return JITCPUCodegen("surestep")
 
 
+def has_avx512() -> bool:
+    """Say whether code is compiled for a CPU that narrows and widens lanes in one instruction."""
+    with global_compiler_lock:
+        return "+avx512bw" in _codegen().magic_tuple()[2].split(",")
+
+
 class Compiled:
     """A native function of one address. It lives as long as the process."""
 

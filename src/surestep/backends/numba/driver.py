@@ -17,6 +17,7 @@ from surestep.backends.contract import (
     Variant,
 )
 from surestep.backends.numba import halves
+from surestep.backends.numba.compiler import has_avx512
 from surestep.backends.numba.lanes import Order
 from surestep.backends.numba.noise import SpanNoise
 from surestep.backends.numba.simd import F32, F64, I8, I64, Array, Function, Value, Variable, select
@@ -86,10 +87,14 @@ def _block_bytes(buffer: Buffer) -> int:
     return buffer.per_block * buffer.real_dtype.itemsize
 
 
+def is_narrow(variant: Variant) -> bool:
+    return all(stream.real_dtype.itemsize <= 2 for stream in variant.streams.values())
+
+
 def _order(variant: Variant) -> Order:
     """Choose the lanes' order. MicroAdam's positions need that of memory."""
-    is_narrow = all(stream.real_dtype.itemsize <= 2 for stream in variant.streams.values())
-    return Order(evens_first=is_narrow and isinstance(variant.format, AdamFormat))
+    is_free = isinstance(variant.format, AdamFormat)
+    return Order(evens_first=is_free and is_narrow(variant) and not has_avx512())
 
 
 def tasks(function: Function, job: Array) -> Iterator[tuple[Value, Value, Value, Value]]:

@@ -2,7 +2,7 @@
 
 16-bit floats are the upper halves of 32-bit lanes. If the even elements fill one register and the
 odd ones another, a shift or a mask widens them, and a blend narrows them, with no shuffle. fp32
-arrays would need shuffles instead, so the order suits one kind of array or the other.
+arrays would need shuffles instead, and so would AVX-512, where all 16 lanes are one register.
 """
 
 from dataclasses import dataclass
@@ -16,13 +16,6 @@ _INTERLEAVED = [_EVENS_THEN_ODDS.index(i) for i in range(LANES)]
 
 def _regroup(value: Value, order: list[int]) -> Value:
     return value.shuffle([start + i for start in range(0, value.lanes, LANES) for i in order])
-
-
-def weave(x: Value) -> Value:
-    """Return the lanes' upper 16 bits, alternately from the vector's first and second half."""
-    first, second = x.shuffle(range(_HALF)) >> 16, x.shuffle(range(_HALF, LANES))
-    blend = [i + LANES * (i % 2) for i in range(LANES)]
-    return first.recut(I16).shuffle(blend, second.recut(I16))
 
 
 @dataclass(frozen=True)
@@ -47,11 +40,12 @@ class Order:
         return concatenate([pairs << 16, pairs & -(2**16)])
 
     def from_upper_halves(self, x: Value) -> Value:
-        return weave(x) if self.evens_first else (x >> 16).to(I16)
+        """Return the upper halves of the lanes, in memory order."""
+        if not self.evens_first:
+            return (x >> 16).to(I16)
+        evens, odds = x.shuffle(range(_HALF)) >> 16, x.shuffle(range(_HALF, LANES))
+        blend = [i + LANES * (i % 2) for i in range(LANES)]
+        return evens.recut(I16).shuffle(blend, odds.recut(I16))
 
-    def unweave(self, woven: Value) -> Value:
-        """Put what has come from `weave`, one or more vectors of it, in memory order."""
-        return woven if self.evens_first else _regroup(woven, _EVENS_THEN_ODDS)
 
-
-IN_MEMORY_ORDER, EVENS_FIRST = Order(False), Order(True)
+IN_MEMORY_ORDER = Order(evens_first=False)
