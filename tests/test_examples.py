@@ -33,6 +33,25 @@ def test_the_readmes_first_example_trains():
     assert {entry["step"].item() for entry in names["optimizer"].state.values()} == {1}
 
 
+def test_the_training_loop_pages_examples_train():
+    page = (ROOT / "docs/training-loop.md").read_text()
+    for code, steps in zip(
+        re.findall(r"```python\n(.*?)```", page, re.DOTALL), (1, 3), strict=True
+    ):
+        exec(code, names := {})
+        assert {entry["step"].item() for entry in names["optimizer"].state.values()} == {steps}
+
+
+def test_every_link_within_the_manual_leads_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+            assert anchor in anchors, (page.name, path, anchor)
+
+
 def test_the_demo_ends_with_torchs_loss_in_less_memory():
     output = run_python(EXAMPLES / "demo.py", "--steps", 5)
     rows = {line.split()[0]: line.split()[1:] for line in output.splitlines() if "AdamW" in line}

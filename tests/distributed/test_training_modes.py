@@ -109,6 +109,7 @@ def test_clipping_by_a_local_norm_is_refused(ranks):
 def step_in_backward_under(wrapper, setup):
     (model, optimizer), (plain_model, plain) = build(setup, wrapper), build(setup, wrapper)
     handle = surestep.step_in_backward(optimizer)
+    model.to("cpu")
     for step in range(3):
         batch = wrappers.batch(step, wrappers.data_ranks(wrapper)[0]).to(setup.dtype)
         if step == 1:

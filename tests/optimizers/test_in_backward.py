@@ -243,9 +243,58 @@ def test_a_disabled_scaler_and_another_runs_scaler_are_no_obstacle():
 
 def test_a_second_handle_and_a_foreign_optimizer_are_refused():
     _, optimizer = build()
+    second = ADAMW.build(all_params(optimizer)[-1:])
     surestep.step_in_backward(optimizer)
-    for other in (optimizer, ADAMW.build(all_params(optimizer)[-1:])):
+    for other in (optimizer, second):
         with pytest.raises(ValueError, match="already on"):
             surestep.step_in_backward(other)
     with pytest.raises(TypeError, match="surestep's optimizers"):
         surestep.step_in_backward(torch.optim.AdamW(all_params(optimizer)))
+
+
+def test_a_newer_optimizer_ends_the_mode_of_one_that_a_scheduler_keeps_alive():
+    model, optimizer = build()
+    surestep.step_in_backward(optimizer)
+    before = snapshot(optimizer)
+    with pytest.warns(UserWarning, match="now off"):
+        newer = ADAMW.build(model.parameters(), lr=0.0)
+    fit(model, newer)
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_a_scaler_that_has_served_this_optimizer_is_refused():
+    (model, optimizer), scaler = build(), torch.amp.GradScaler("cpu")
+    scaler.scale(model(0)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+    surestep.step_in_backward(optimizer)
+    with refused(optimizer, ValueError, "GradScaler"):
+        scaler.scale(model(1)).backward()
+    del scaler
+    fit(model, optimizer)
+
+
+def test_loading_a_checkpoint_abandons_a_step_that_was_under_way():
+    model, optimizer = build()
+    surestep.step_in_backward(optimizer)
+    saved = optimizer.state_dict()
+    model(0).backward()
+    optimizer.load_state_dict(saved)
+    fit(model, optimizer, steps=1)
+    assert [entry["step"] for entry in snapshot(optimizer)] == [1] * 5
+
+
+def test_a_model_that_holds_its_handle_is_copied_without_the_mode_and_is_freed():
+    model, optimizer = build()
+    model.handle = surestep.step_in_backward(optimizer)
+    other = copy.deepcopy(model)
+    other.handle.remove()
+    for each in (model, other):
+        each(0).backward()
+    assert (model.rare.weight.grad is None, other.rare.weight.grad is None) == (True, False)
+    weight = weakref.ref(model.rare.weight)
+    del model, optimizer
+    gc.collect()
+    gc.collect()
+    assert weight() is None

@@ -21,6 +21,7 @@ from tests.trainers.recipes import (
     STEPS_PER_EPOCH,
     TORCH_ADAMW,
     TRAINER,
+    Run,
     code_under,
     loss_of,
     new_model,
@@ -134,3 +135,26 @@ def test_the_param_groups_example_keeps_the_embedding_in_fp32():
     exec(code_under("param_groups"), names)
     for name, form in formats(names["optimizer"]).items():
         assert form == ("4-bit" if "_proj" in name else "fp32")
+
+
+IN_BACKWARD = {
+    TRAINER: [
+        ("gradient_accumulation_steps=2", "gradient_accumulation_steps=1"),
+        ("trainer.train(", "surestep.step_in_backward(trainer.create_optimizer())\ntrainer.train("),
+    ],
+    LIGHTNING: [
+        ("accumulate_grad_batches=2", "accumulate_grad_batches=1"),
+        ("steps = self", "surestep.step_in_backward(optimizer)\n        steps = self"),
+    ],
+}
+
+
+@pytest.mark.parametrize("recipe", IN_BACKWARD, ids=str)
+def test_stepping_in_backward_works_once_the_trainers_clipping_is_off(recipe, monkeypatch):
+    monkeypatch.setattr(Run, "record_step", lambda *_: None)
+    model, no_clipping = new_model(), ("=0.5", "=0")
+    with pytest.raises(ValueError, match="trainer that clips"):
+        run(recipe, IN_BACKWARD[recipe], model=model)
+    assert_identical(model.state_dict(), new_model().state_dict())
+    ordinary = run(recipe, [IN_BACKWARD[recipe][0], no_clipping])
+    assert_identical(run(recipe, [*IN_BACKWARD[recipe], no_clipping]).weights, ordinary.weights)

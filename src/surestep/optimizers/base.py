@@ -6,7 +6,6 @@ from functools import partial
 from itertools import chain, repeat
 from typing import Any, ClassVar, overload
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -69,8 +68,8 @@ class FusedOptimizer(Optimizer):
         self._reader = hyperparameters.Reader(self._columns)
         self._planner = Planner(self._keeper)
         self._clipper = Clipper(under_zero)
-        self._in_backward: list[Callable[[list[Tensor], np.ndarray], None]] = []
-        """While `step_in_backward` is on, the function that closes its step."""
+        self._in_backward: list[hazards.Hooks] = []
+        """The handle of `step_in_backward`, while that is on."""
 
     @property
     def max_grad_norm(self) -> Limit:
@@ -117,6 +116,7 @@ class FusedOptimizer(Optimizer):
         super().add_param_group(param_group)
         self._options.assign(self.param_groups, [*known, own])
         self._links.add(param_group)
+        hazards.take_over(params)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -140,8 +140,8 @@ class FusedOptimizer(Optimizer):
         with torch.no_grad():
             clipper.check(groups, params)
             own, hyper, structures = self._read_groups()
-            for close in self._in_backward:
-                close(params, hyper.values)
+            for hooks in self._in_backward:
+                hooks._finish_step(params, hyper.values)
             self._planner.step(
                 params,
                 self.state,
@@ -231,6 +231,8 @@ class FusedOptimizer(Optimizer):
 
         def put_in(optimizer: Optimizer) -> None:
             self._options.assign(self.param_groups, own)
+            for hooks in self._in_backward:
+                hooks._abandon_step()
             with torch.no_grad():
                 self._links.follow_load(old_groups, self.param_groups)
                 for request, entry in entries:

@@ -73,7 +73,9 @@ class Clipper:
     def scale(self, norm: Tensor) -> Tensor:
         """Record a step's norm. Return the gradients' factor, or NaN to skip the step."""
         assert self.limit is not None
-        limit = self.limit.to(norm).reshape(()) if isinstance(self.limit, Tensor) else self.limit
+        limit = self.limit
+        if isinstance(limit, Tensor):
+            limit = limit.item() if limit.is_cpu else limit.to(norm).reshape(())
         is_broken = ~norm.isfinite()
         self.norm = norm
         if self.skipped.device != norm.device or self.skipped.is_inference():

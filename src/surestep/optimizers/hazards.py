@@ -1,16 +1,22 @@
 """Detect what would make stepping in the backward pass train wrongly.
 
-DDP and GradScaler leave no mark on a parameter or on an optimizer, so the garbage collector is
-asked for their instances. That takes a moment, and is done only at the start.
+DDP, GradScaler and trainers leave no mark on a parameter or on an optimizer, so the garbage
+collector is asked for their instances. That takes a moment, and is done only at the start.
 """
 
+import contextlib
 import gc
+import sys
+import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from operator import attrgetter
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from surestep._torch_private import has_scaled, is_fsdp1_shard
 
@@ -18,6 +24,52 @@ CLIPPING = (
     "max_grad_norm and step_in_backward cannot be combined: the global norm is known only after "
     "the last gradient, when the weights have been updated. Use one or the other."
 )
+
+_LIGHTNING = ("training", "gradient_clip_val", "lightning_module")
+_TRAINERS = {
+    "transformers.trainer": ("is_in_train", "args.max_grad_norm", "model"),
+    "lightning.pytorch.trainer.trainer": _LIGHTNING,
+    "pytorch_lightning.trainer.trainer": _LIGHTNING,
+}
+"""For each module's Trainer: whether it is training, its limit for clipping, and its model."""
+
+
+class Hooks(Protocol):
+    """The handle of `step_in_backward`, as optimizers see it."""
+
+    _hooks: dict[Tensor, RemovableHandle]
+
+    def remove(self) -> None: ...
+
+    def _finish_step(self, params: list[Tensor], values: np.ndarray) -> None: ...
+
+    def _abandon_step(self) -> None: ...
+
+
+ACTIVE: "weakref.WeakSet[Hooks]" = weakref.WeakSet()
+
+
+def hooks_on(params: list[Tensor]) -> list[Hooks]:
+    return [hooks for hooks in list(ACTIVE) if not hooks._hooks.keys().isdisjoint(params)]
+
+
+def take_over(params: list[Tensor]) -> None:
+    """Stop an earlier optimizer, which a scheduler may keep alive, from taking these gradients."""
+    for hooks in hooks_on(params):
+        hooks.remove()
+        warnings.warn(
+            "Another optimizer was given parameters for which step_in_backward was on, so that "
+            "mode is now off. Call step_in_backward on the optimizer that you train with.",
+            stacklevel=2,
+        )
+
+
+def _persists(finding: Callable[[], bool]) -> bool:
+    """Say whether something is found, and was not only waiting to be collected."""
+    if not finding():
+        return False
+    gc.collect()
+    return finding()
 
 
 def _instances(kind: type) -> list[Any]:
@@ -27,19 +79,21 @@ def _instances(kind: type) -> list[Any]:
     return [thing for thing in gc.get_referrers(*kinds) if type(thing) in kinds]
 
 
+def _holds(module: object, params: list[Tensor]) -> bool:
+    return isinstance(module, torch.nn.Module) and not set(params).isdisjoint(module.parameters())
+
+
 def _is_under_ddp(params: list[Tensor]) -> bool:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
     wrappers = _instances(torch.nn.parallel.DistributedDataParallel)
     # A wrapper whose construction failed has no module.
-    modules = [wrapper.module for wrapper in wrappers if hasattr(wrapper, "module")]
-    return not set(map(id, params)).isdisjoint(id(p) for m in modules for p in m.parameters())
+    return any(_holds(getattr(wrapper, "module", None), params) for wrapper in wrappers)
 
 
 def refuse_late_reduction(params: list[Tensor]) -> None:
     wrapper = "FSDP1" if any(map(is_fsdp1_shard, params)) else None
-    # The second look is for a wrapper that was only waiting to be collected.
-    if _is_under_ddp(params) and (gc.collect(), _is_under_ddp(params))[1]:
+    if _persists(lambda: _is_under_ddp(params)):
         wrapper = "DistributedDataParallel"
     if wrapper:
         raise ValueError(
@@ -49,18 +103,36 @@ def refuse_late_reduction(params: list[Tensor]) -> None:
         )
 
 
-def watch() -> Callable[[list[Tensor]], None]:
-    """Return a check for the first backward pass, of what has been set up since this call."""
-    # A scaler that is in use already serves another optimizer, or an earlier run.
-    earlier = weakref.WeakSet(filter(has_scaled, _instances(torch.amp.GradScaler)))
+def _refuse_a_trainers_clipping(params: list[Tensor]) -> None:
+    for name, (is_running, limit, model) in _TRAINERS.items():
+        for trainer in _instances(sys.modules[name].Trainer) if name in sys.modules else ():
+            with contextlib.suppress(AttributeError):  # Its construction failed.
+                active, value, module = attrgetter(is_running, limit, model)(trainer)
+                if active and (value or 0) > 0 and _holds(module, params):
+                    raise ValueError(
+                        "step_in_backward cannot be used with a trainer that clips, which would "
+                        f"find no gradients. Set {limit.removeprefix('args.')}=0, or take ordinary "
+                        "steps."
+                    )
+
+
+def watch(has_stepped: bool) -> Callable[[list[Tensor]], None]:
+    """Return a check for the first backward pass, of what has been set up by then."""
+    # A scaler that was in use before this optimizer's first step serves another, or an earlier run.
+    scalers = [] if has_stepped else _instances(torch.amp.GradScaler)
+    others = weakref.WeakSet(filter(has_scaled, scalers))
+
+    def is_scaled() -> bool:
+        return any(has_scaled(s) and s not in others for s in _instances(torch.amp.GradScaler))
 
     def check(params: list[Tensor]) -> None:
         refuse_late_reduction(params)
-        if any(has_scaled(s) and s not in earlier for s in _instances(torch.amp.GradScaler)):
+        _refuse_a_trainers_clipping(params)
+        if _persists(is_scaled):
             raise ValueError(
                 "step_in_backward cannot be used with a GradScaler: the weights would be updated "
-                "with scaled gradients, and an overflow could not skip the step. Train in bf16, "
-                "which needs no scaler, or take ordinary steps."
+                "with scaled gradients, and an overflow could not skip the step. Delete the scaler "
+                "and train in bf16, which needs none, or take ordinary steps."
             )
 
     return check

@@ -21,7 +21,6 @@ from surestep.optimizers.base import FusedOptimizer, all_params, require_ours
 from surestep.planning import shards, slots
 from surestep.planning.planner import Planner
 
-_ACTIVE: "weakref.WeakSet[BackwardHandle]" = weakref.WeakSet()
 _WORTH_RETURNING = 2**18
 
 
@@ -61,33 +60,44 @@ class _Round:
                 "already applied the first. Run each backward pass but the step's last under "
                 "`with handle.pause():`. One pass gives two gradients if reentrant checkpointing "
                 "meets a shared weight (use use_reentrant=False), or if an FSDP2 module runs twice "
-                "(pause that pass). To go on from here, call zero_grad() and then step()."
+                "(pause that pass). It also happens under DDP, and if an earlier optimizer of "
+                "these parameters still has this mode on. To go on, call zero_grad(), then step()."
             )
 
 
 class BackwardHandle:
     """What `step_in_backward` returns. The mode lasts until `remove()`, or the optimizer's end."""
 
-    def __init__(self, optimizer: FusedOptimizer) -> None:
-        # Weak, or an optimizer that its owner has dropped would go on updating the weights.
-        self._optimizer = weakref.ref(optimizer, lambda _: self.remove())
-        self._hooks: dict[int, tuple[weakref.ref[Tensor], RemovableHandle]] = {}
-        self._planners: dict[int, Planner] = {}
+    def __init__(self) -> None:
+        self._optimizer: Callable[[], FusedOptimizer | None] = lambda: None
+        self._listed_in: list[hazards.Hooks] = []
+        # Not weak references, which would keep Module.to from swapping a parameter's contents.
+        self._hooks: dict[Tensor, RemovableHandle] = {}
+        self._planners: dict[Tensor, Planner] = {}
         self._round: _Round | None = None
         self._pauses = 0
         # Autograd runs each device's hooks on a thread of its own.
         self._lock = threading.Lock()
-        self._first_pass_check: Callable[[list[Tensor]], None] | None = hazards.watch()
+        self._first_pass_check: Callable[[list[Tensor]], None] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy, as of a model that holds the handle, is a removed one. Hooks are not copied."""
+        return BackwardHandle, ()
+
+    def _attach(self, optimizer: FusedOptimizer) -> None:
+        # Weak, or an optimizer that its owner has dropped would go on updating the weights.
+        self._optimizer = weakref.ref(optimizer, lambda _: self.remove())
+        self._first_pass_check = hazards.watch(has_stepped=any(optimizer.state.values()))
         self._follow(all_params(optimizer.param_groups))
-        optimizer._in_backward.append(self._finish_step)
-        _ACTIVE.add(self)
+        self._listed_in = optimizer._in_backward
+        self._listed_in.append(self)
+        hazards.ACTIVE.add(self)
 
     def remove(self) -> None:
         """Go back to ordinary steps. Calling it again does nothing."""
-        optimizer = self._optimizer()
-        if optimizer is not None and self in _ACTIVE:
-            optimizer._in_backward.clear()
-        _ACTIVE.discard(self)
+        self._listed_in.clear()
+        self._listed_in, self._round = [], None
+        hazards.ACTIVE.discard(self)
         self._follow([])
 
     @contextmanager
@@ -101,18 +111,12 @@ class BackwardHandle:
 
     def _follow(self, params: list[Tensor]) -> None:
         """Hook exactly those of these parameters that can get a gradient."""
-        wanted = {id(param): param for param in params if param.requires_grad}
-        for key, (param, hook) in list(self._hooks.items()):
-            if key not in wanted or param() is not wanted[key]:
-                hook.remove()
-                del self._hooks[key]
-                self._planners.pop(key, None)
-        for key in wanted.keys() - self._hooks.keys():
-            hook = wanted[key].register_post_accumulate_grad_hook(self._on_gradient)
-            self._hooks[key] = weakref.ref(wanted[key]), hook
-
-    def _has_hooked(self, params: list[Tensor]) -> bool:
-        return any(id(p) in self._hooks and self._hooks[id(p)][0]() is p for p in params)
+        wanted = {param for param in params if param.requires_grad}
+        for param in self._hooks.keys() - wanted:
+            self._hooks.pop(param).remove()
+            self._planners.pop(param, None)
+        for param in wanted - self._hooks.keys():
+            self._hooks[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
 
     @hidden_from_dynamo
     def _on_gradient(self, param: Tensor) -> None:
@@ -133,8 +137,8 @@ class BackwardHandle:
         if id(param) not in this.settings:
             return
         position, settings = this.settings[id(param)]
-        if id(param) not in self._planners:
-            self._planners[id(param)] = optimizer._planner.sibling()
+        if param not in self._planners:
+            self._planners[param] = optimizer._planner.sibling()
         # A planner looks at all the state that it is given, so it gets this parameter's alone.
         state = {param: optimizer.state[param]} if param in optimizer.state else {}
 
@@ -145,12 +149,16 @@ class BackwardHandle:
             this.updated.add(id(param))
             param.grad = None
 
-        self._planners[id(param)].step(
+        shards.wait_for_offload(param)
+        self._planners[param].step(
             [param], state, this.hyper, settings, lambda _: [this.requests[position]], finish=finish
         )
         weight = shards.local(param)
         if is_new and weight.is_cpu and weight.nbytes >= _WORTH_RETURNING:
             _return_free_memory()
+
+    def _abandon_step(self) -> None:
+        self._round = None
 
     def _finish_step(self, params: list[Tensor], values: np.ndarray) -> None:
         """Close the step. `step()` calls this, and then updates whatever still has a gradient."""
@@ -190,13 +198,16 @@ def step_in_backward(optimizer: Optimizer) -> BackwardHandle:
         >>> handle.remove()
     """
     ours = require_ours(optimizer, "step_in_backward")
+    ours = getattr(ours, "optimizer", ours)  # Lightning hands out a proxy that poses as ours.
     params = all_params(ours.param_groups)
     if ours.max_grad_norm is not None:
         raise ValueError(hazards.CLIPPING)
-    if ours._in_backward or any(handle._has_hooked(params) for handle in list(_ACTIVE)):
+    if ours._in_backward or hazards.hooks_on(params):
         raise ValueError(
             "step_in_backward is already on for some of these parameters, by this optimizer or "
             "another. Call remove() on its handle first."
         )
     hazards.refuse_late_reduction(params)
-    return BackwardHandle(ours)
+    handle = BackwardHandle()
+    handle._attach(ours)
+    return handle

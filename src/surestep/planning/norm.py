@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +72,11 @@ class Meter:
             (kind, indices, _summer(kind, [slots[i] for i in indices]))
             for kind, indices in members.items()
         ]
-        self._device = slots[0].route.device if slots else torch.device("cpu")
+        weights = chain((slot.weight for slot in slots), map(shards.local, params))
+        devices = (weight.device for weight in weights)
+        self._device = next(
+            (device for device in devices if device.type != "meta"), torch.device("cpu")
+        )
         is_wide = any(kind.dtype == torch.float64 for kind in members)
         self._dtype = torch.float64 if is_wide else torch.float32
 

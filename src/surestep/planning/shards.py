@@ -62,6 +62,16 @@ def _local_grad(param: Any, grad: Any) -> Tensor:
     return _placed_like(param, grad) if sharded else cast(Tensor, grad)
 
 
+def wait_for_offload(param: Any) -> None:
+    """Wait for FSDP2's copy of a gradient to the host. Older torch calls hooks before it ends."""
+    if (
+        is_dtensor(param)
+        and local(param).is_cpu
+        and (kind := param.device_mesh.device_type) != "cpu"
+    ):
+        getattr(torch, kind).current_stream().synchronize()
+
+
 def distributions(params: list[Tensor]) -> list[object]:
     """Return the mesh and placements of each DTensor among `params`."""
     if _PLAIN_TYPES.issuperset(map(type, params)):
