@@ -79,7 +79,6 @@ def _update_tile(
     at = memory.tile_offsets(ROWS, BLOCK)
     w = halves.load_weights(weights, residuals, start, at, count, WEIGHT_CODE, ROUNDING, FAST)
     g = halves.load_floats(tl.load(row + tables.GRAD), start, at, count, GRAD_CODE, FAST).to(REAL)
-    g *= tl.load(own + tables.CLIP).to(REAL)
     m = load_moment(row, start, count, 0, MOMENTS, BITS, ROWS, FAST)
     v = load_moment(row, start, count, 1, MOMENTS, BITS, ROWS, FAST)
     if BITS == 4:
@@ -87,7 +86,7 @@ def _update_tile(
         m = tl.where(m > bound, bound, tl.where(m < -bound, -bound, m))
 
     # Without L2 the weight stays out of the gradient, even an infinite one.
-    g = tl.where(l2 != 0, g + l2 * w, g)
+    g = g * tl.load(own + tables.CLIP).to(REAL) + l2 * tl.where(l2 != 0, w, 0.0)
     m = beta1 * m + new1 * g
     v = beta2 * v + new2 * g * g
     largest = v
