@@ -70,7 +70,7 @@ class Case:
 def cases() -> list[Case]:
     """Return each format with every dtype and every rounding, though not with every pair of them.
 
-    Most of a check's time is the compiling of its kernel, which Adam and AdamW share.
+    Most of a check's time is the compiling of its kernel.
     """
 
     def across_weights(optimizer: str, state: str, turn: int, **options: Any) -> list[Case]:
