@@ -223,8 +223,8 @@ def test_parameters_that_share_memory_are_updated_in_turn(target):
 def test_plans_are_reused_for_sets_of_gradients_that_take_turns(monkeypatch):
     params, plans = [Parameter(torch.ones(5)) for _ in range(3)], []
     ours, theirs = surestep.Adam(params, lr=0.1), torch.optim.Adam(clones(params), lr=0.1)
-    plan = ours._planner._plan
-    monkeypatch.setattr(ours._planner, "_plan", lambda *a: plans.append(None) or plan(*a))
+    plan = ours._planner._inspect
+    monkeypatch.setattr(ours._planner, "_inspect", lambda *a: plans.append(None) or plan(*a))
     train(ours, theirs, steps=1)
     for step in range(9):
         for optimizer in (ours, theirs):
