@@ -26,25 +26,49 @@ from surestep.cli.workloads import WORKLOADS
 
 CPU = torch.device("cpu")
 OTHERS = [BASELINE, TORCH_DEFAULT, *(peer for peer in PEERS if peer.is_installed)]
-BATCHES = [(1, 64), (8, 128)]
+BATCHES = [(1, 64), (4, 128)]
+DTYPES = {"float32": "fp32", "bfloat16": "bf16"}
+COLUMNS = {
+    "Time over torch fused: distilgpt2": ("distilgpt2", "over_torch_fused"),
+    "Time over torch fused: LoRA": ("lora", "over_torch_fused"),
+    "State bytes a parameter": ("distilgpt2", "state_bytes_per_parameter"),
+}
 Row = dict[str, Any]
+Rows = dict[tuple[str, str, str], list[Row]]
 
 
-def step_times() -> dict[tuple[str, str], Row]:
-    """Return a row for each optimizer and dtype, from `surestep bench`."""
-    command = "-m surestep bench --json --device=cpu --workload=distilgpt2 --workload=lora"
-    rows: dict[tuple[str, str], Row] = {}
-    for result in json.loads(subprocess.check_output([sys.executable, *command.split()]))[
-        "results"
-    ]:
-        for found in result["rows"]:
-            if found["error"]:
-                print(f"{found['optimizer']}, {result['dtype']}: {found['error']}")
-                continue
-            row = rows.setdefault((found["optimizer"], result["dtype"]), {})
-            row[result["workload"]] = found["over_torch_fused"]
-            row.setdefault("bytes", found["state_bytes_per_parameter"])
+def bench(*options: str) -> Rows:
+    """Run `surestep bench`, and return its rows by optimizer, dtype and workload."""
+    command = [sys.executable, "-m", "surestep", "bench", "--json", "--device=cpu", *options]
+    rows: Rows = {}
+    for result in json.loads(subprocess.check_output(command))["results"]:
+        for row in result["rows"]:
+            if row["error"]:
+                print(f"{row['optimizer']}, {result['dtype']}: {row['error']}")
+            else:
+                row["stream"] = result["stream_gb_per_s"]
+                rows[row["optimizer"], result["dtype"], result["workload"]] = [row]
     return rows
+
+
+def step_times() -> Rows:
+    """Return three runs of surestep and torch, and one of the peers, most of which are slow."""
+    runs = [bench("--no-peers", "--rounds=21") for _ in range(3)]
+    ours = {key: [run[key][0] for run in runs] for key in runs[0]}
+    peers = bench("--workload=distilgpt2", "--workload=lora", "--rounds=21")
+    return ours | {key: rows for key, rows in peers.items() if key not in ours}
+
+
+def median(rows: list[Row], field: str) -> float:
+    return statistics.median(row[field] for row in rows) if rows else float("nan")
+
+
+def cell(rows: list[Row], field: str) -> str:
+    """Return the median, and the range if there is one."""
+    values = sorted(f"{row[field]:8.2f}" for row in rows)
+    if len(set(values)) <= 1:
+        return values[0].strip() if values else "-"
+    return f"{median(rows, field):.2f} ({values[0].strip()} to {values[-1].strip()})"
 
 
 def first_step(contender: Contender, dtype: torch.dtype, cache: str) -> float:
@@ -67,8 +91,7 @@ def first_steps(contender: Contender, dtype: torch.dtype) -> list[float]:
 
 def extra_losses(name: str, dtype: str) -> list[float | None]:
     results = json.loads(Path("benchmarks/loss.json").read_text())
-    short = {"float32": "fp32", "bfloat16": "bf16"}[dtype]
-    setup = f"{name.removesuffix(' fused')}, {short}"
+    setup = f"{name.removesuffix(' fused')}, {DTYPES[dtype]}"
     extras = []
     for task in loss.TASKS:
         runs = loss.curves(results, task)
@@ -94,30 +117,25 @@ def training_steps(rows: int, length: int) -> dict[str, tuple[float, float]]:
 
     for name in optimizers:
         step(name)
-    whole = timing.interleave({name: lambda name=name: step(name) for name in own}, 7, CPU)
+    whole = timing.interleave({name: lambda name=name: step(name) for name in own}, 5, CPU)
     return {n: (statistics.median(whole[n]), timing.ratio(own[n][1:], whole[n])) for n in own}
 
 
-def draw(rows: dict[tuple[str, str], Row], path: Path) -> None:
+def draw(rows: Rows, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 6), layout="constrained")
-    panels = {
-        "distilgpt2": "step time over torch fused:\ndistilgpt2's shapes",
-        "lora": "step time over torch fused:\n448 small tensors",
-        "bytes": "state bytes\na parameter",
-    }
-    for axes, dtype in zip(figure.subplots(2, 3, sharex="col", sharey="row"), OURS):
-        own = {name: row for (name, kind), row in rows.items() if f"torch.{kind}" == str(dtype)}
-        names = sorted(own, key=lambda name: -own[name]["distilgpt2"])
+    for axes, dtype in zip(figure.subplots(2, 3, sharex="col", sharey="row"), DTYPES):
+        own = {key[0]: each for key, each in rows.items() if key[1:] == (dtype, "distilgpt2")}
+        names = sorted(own, key=lambda name: -median(own[name], "over_torch_fused"))
         colors = ["tab:blue" if name.startswith("surestep") else "silver" for name in names]
-        axes[0].set_ylabel(f"{str(dtype).removeprefix('torch.')} weights")
-        for axis, (key, title) in zip(axes, panels.items()):
-            values = [own[name].get(key, float("nan")) for name in names]
+        axes[0].set_ylabel(f"{DTYPES[dtype]} weights")
+        for axis, (title, (workload, field)) in zip(axes, COLUMNS.items()):
+            values = [median(rows.get((name, dtype, workload), []), field) for name in names]
             axis.bar_label(axis.barh(names, values, color=colors), fmt="%.2f", padding=2)
             axis.margins(x=0.18)
-            axis.set_title(title if dtype == torch.float32 else "", fontsize=10)
-            if key != "bytes":
+            axis.set_title(title if dtype == "float32" else "", fontsize=10)
+            if field == "over_torch_fused":
                 axis.set_xscale("log")
     figure.savefig(path, dpi=90)
 
@@ -130,18 +148,25 @@ def table(headings: list[str], rows: list[list[str]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--plot", type=Path, default=Path("docs/comparison.png"))
-    plot, rows, lines = parser.parse_args().plot, step_times(), []
+    plot, rows = parser.parse_args().plot, step_times()
     draw(rows, plot)
-    contenders = {each.name: each for each in (*OTHERS, *sum(OURS.values(), ()))}
-    for (name, dtype), row in rows.items():
-        cells = [
-            f"{row[key]:.2f}" if key in row else "-" for key in ("distilgpt2", "lora", "bytes")
-        ]
+    fields = ("step_ms", "over_torch_fused", "over_floor", "stream")
+    table(
+        ["Optimizer", "Weights", "Workload", *fields],
+        [
+            [*key, *(cell(each, field) for field in fields)]
+            for key, each in rows.items()
+            if key[0].startswith(("surestep", BASELINE.name))
+        ],
+    )
+
+    contenders, lines = {each.name: each for each in (*OTHERS, *sum(OURS.values(), ()))}, []
+    for name, dtype in sorted((k[:2] for k in rows if k[2] == "distilgpt2"), key=lambda k: k[1]):
+        cells = [cell(rows.get((name, dtype, w), []), field) for w, field in COLUMNS.values()]
         cells += [f"{x:.1f}" for x in first_steps(contenders[name], getattr(torch, dtype))]
         cells += ["-" if x is None else f"{x:+.3f}" for x in extra_losses(name, dtype)]
-        lines.append([name, dtype, *cells])
-    headings = ["distilgpt2", "LoRA", "State bytes", "Cold, s", "Warm, s", *loss.TASKS]
-    table(["Optimizer", "Weights", *headings], lines)
+        lines.append([name, DTYPES[dtype], *cells])
+    table(["Optimizer", "Weights", *COLUMNS, "Cold, s", "Warm, s", *loss.TASKS], lines)
 
     runs = [training_steps(*batch) for batch in BATCHES]
     table(
