@@ -163,7 +163,10 @@ def main() -> None:
     contenders, lines = {each.name: each for each in (*OTHERS, *sum(OURS.values(), ()))}, []
     for name, dtype in sorted((k[:2] for k in rows if k[2] == "distilgpt2"), key=lambda k: k[1]):
         cells = [cell(rows.get((name, dtype, w), []), field) for w, field in COLUMNS.values()]
-        cells += [f"{x:.1f}" for x in first_steps(contenders[name], getattr(torch, dtype))]
+        if dtype == "float32" or contenders[name] not in PEERS:
+            cells += [f"{x:.1f}" for x in first_steps(contenders[name], getattr(torch, dtype))]
+        else:  # Building a peer's kernels takes minutes, so one dtype must do.
+            cells += ["-", "-"]
         cells += ["-" if x is None else f"{x:+.3f}" for x in extra_losses(name, dtype)]
         lines.append([name, DTYPES[dtype], *cells])
     table(["Optimizer", "Weights", *COLUMNS, "Cold, s", "Warm, s", *loss.TASKS], lines)
