@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 
 import pytest
@@ -13,6 +14,21 @@ if not torch.cuda.is_available():
 if torch.__version__ < "2.6":
     # Beside such a torch, transformers imports but has no models. So it counts as absent.
     sys.modules["transformers"] = None
+
+# Slow cases that quicker ones nearly cover. `make test-all` runs them.
+EXHAUSTIVE_ONLY = re.compile(
+    r"test_every_kind_compiles"
+    r"|fill_the_registers_of_each_cpu.*[xy]mm"
+    r"|through_several_windows.*triton-cpu"
+    r"|test_(checkpoint|tensor_hyperparameters)\.py(?=.*triton-cpu)(?=.*(micro|adamw[48]))"
+    r"|(strides_change_no_bit|scaled_gradient)(?=.*triton-cpu)(?=.*adamw[48])"
+)
+
+
+def pytest_collection_modifyitems(items):
+    if not os.environ.get("SURESTEP_TEST_ALL"):
+        for item in filter(lambda item: EXHAUSTIVE_ONLY.search(item.nodeid), items):
+            item.add_marker(pytest.mark.skip("runs in make test-all"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
 """Each kind of kernel compiles for real GPUs, with no GPU here."""
 
 import json
-import os
 
 import pytest
 
@@ -15,9 +14,7 @@ def built(target, cache):
     return json.loads(run_python("-m", "tests.backends.triton.build", target, **environment))
 
 
-@pytest.mark.parametrize(
-    "target", ["gfx942", "sm_80"][: 2 if os.environ.get("SURESTEP_TEST_ALL") else 1]
-)
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
 def test_every_kind_compiles(target, tmp_path):
     kernels = built(target, tmp_path)
     assert len(kernels) == 10
