@@ -10,7 +10,7 @@ from torch import Tensor
 Shape = tuple[int, ...]
 
 
-def gpt2_shapes(layers: int, width: int) -> list[Shape]:
+def _gpt2(layers: int, width: int) -> list[Shape]:
     norm: list[Shape] = [(width,), (width,)]
     attention: list[Shape] = [(width, 3 * width), (3 * width,), (width, width), (width,)]
     mlp: list[Shape] = [(width, 4 * width), (4 * width,), (4 * width, width), (width,)]
@@ -85,16 +85,12 @@ class Workload:
 _LORA: list[Shape] = [(8, 1024), (1024, 8)] * 224
 
 WORKLOADS = {
-    "distilgpt2": Workload("distilgpt2's shapes", gpt2_shapes(6, 768), all_formats=True),
+    "distilgpt2": Workload("distilgpt2's shapes", _gpt2(6, 768), all_formats=True),
     "lora": Workload("small tensors, as in LoRA", _LORA, all_formats=True),
     "lora-groups": Workload("the same in 224 groups with tensor lrs", _LORA, group_size=2),
     "resnet50": Workload("ResNet-50's shapes, channels_last", _resnet50()),
-    "clip": Workload("distilgpt2's shapes, clipped", gpt2_shapes(6, 768), max_grad_norm=1.0),
-    "fsdp2": Workload(
-        "distilgpt2 under FSDP2", gpt2_shapes(6, 768), by_default=False, sharded=True
-    ),
+    "clip": Workload("distilgpt2's shapes, clipped", _gpt2(6, 768), max_grad_norm=1.0),
+    "fsdp2": Workload("distilgpt2 under FSDP2", _gpt2(6, 768), by_default=False, sharded=True),
     "fsdp2-lora": Workload("small tensors under FSDP2", _LORA, by_default=False, sharded=True),
-    "1b": Workload(
-        "a GPT of 1B parameters", gpt2_shapes(18, 2048), all_formats=True, by_default=False
-    ),
+    "1b": Workload("a GPT of 1B parameters", _gpt2(18, 2048), all_formats=True, by_default=False),
 }
