@@ -42,8 +42,8 @@ FORMATS = {
 }
 
 
-def record(name):
-    """Train a weight and a bias. Return the checkpoint, and the step that follows it."""
+def build(name, **more):
+    """Return an optimizer of a weight and a bias, and a source of random values of their dtype."""
     kind, dtype, shape, is_reversed, options = FORMATS[name]
     generator = torch.Generator().manual_seed(0)
 
@@ -55,18 +55,25 @@ def record(name):
     # Away from zero, where a difference of one rounding would be many places of the result.
     params = [Parameter(value / 8 + 2 * value.sgn()) for value in (weight, random(7))]
     hyper = {"lr": 0.125, "betas": (0.75, 0.875), "eps": 1e-3, "weight_decay": 0.125}
-    optimizer = getattr(surestep, kind)(params, backend="portable", **hyper, **options)
+    return getattr(surestep, kind)(params, backend="portable", **(hyper | options | more)), random
 
-    def step():
+
+def take_steps(optimizer, random, steps=_STEPS):
+    """Step on random gradients, and return the parameters."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for _ in range(steps):
         for param in params:
             param.grad = random(param.shape)
         optimizer.step()
+    return params
 
-    for _ in range(_STEPS):
-        step()
-    weights = [param.detach().clone() for param in params]
+
+def record(name):
+    """Train a weight and a bias. Return the checkpoint, and the step that follows it."""
+    (kind, *_, options), (optimizer, random) = FORMATS[name], build(name)
+    weights = [param.detach().clone() for param in take_steps(optimizer, random)]
     state_dict = copy.deepcopy(optimizer.state_dict())
-    step()
+    params = take_steps(optimizer, random, 1)
     return {
         "optimizer": kind,
         "options": options,
