@@ -1,6 +1,8 @@
 """The tables of backends, formats and layouts that tests run over, and helpers for them."""
 
 import copy
+import inspect
+import io
 import itertools
 import os
 import subprocess
@@ -14,10 +16,18 @@ import torch
 from torch.nn import Parameter
 
 import surestep
+from surestep.backends.contract import Variant
 from surestep.cli.machine import version_of
+from surestep.rules.adam import Adam
+from surestep.rules.micro_adam import MicroAdam
+from surestep.state.coded import stored_tensors
+from surestep.state.formats import micro_format, slot_format
+from tests.rules.invented import PlainTwoSpeed, TwoSpeed
+from tests.rules.plain_lion import PlainLion
 
 ROOT = Path(__file__).parent.parent
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+ADAMW_RULE = Adam(amsgrad=False, decoupled_weight_decay=True)
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,7 @@ class Target:
 
 def _targets():
     """Return the backends that can run here. SURESTEP_TEST_DEVICE keeps those of one device."""
-    targets = [NUMBA, PORTABLE]
+    targets = [LLVM, PORTABLE]
     if torch.cuda.is_available():
         targets += [Target("triton", "cuda"), Target("portable", "cuda")]
     elif HAS_TRITON:
@@ -39,7 +49,7 @@ def _targets():
     return [t for t in targets if t.device == os.environ.get("SURESTEP_TEST_DEVICE", t.device)]
 
 
-NUMBA, PORTABLE, INTERPRETER = Target("numba"), Target("portable"), Target("triton")
+LLVM, PORTABLE, INTERPRETER = Target("llvm"), Target("portable"), Target("triton")
 HAS_TRITON = (version_of("triton") or "0") >= "3.3"
 TARGETS = _targets()
 FAST_TARGETS = [target for target in TARGETS if target != INTERPRETER]
@@ -56,23 +66,97 @@ class Setup:
     def __str__(self):
         return self.name
 
-    def build(self, params, target=NUMBA, **options):
+    def build(self, params, target=LLVM, **options):
         defaults = {"lr": 0.05, "weight_decay": 0.1, "backend": target.backend}
-        return self.optimizer(params, **{**defaults, **self.options, **options})
+        return self.optimizer(params, **self.accepted({**defaults, **self.options, **options}))
 
-    def params(self, target=NUMBA, shapes=((67, 65), (33,))):
+    def accepted(self, options):
+        """Leave out eps, which tests raise to steady Adam's steps, if the rule has none."""
+        has_eps = any(each.key == "eps" for each in self.optimizer._rule_type.hyperparameters)
+        return {key: value for key, value in options.items() if key != "eps" or has_eps}
+
+    def reference(self, params, **options):
+        """Return the plain loop with the same hyperparameters."""
+        [kind] = [kind for kind in KINDS if kind.optimizer is self.optimizer]
+        maths = {
+            k: v for k, v in self.options.items() if k not in ("state_bits", "weight_rounding")
+        }
+        return kind.plain(params, **self.accepted({"weight_decay": 0.1, **maths, **options}))
+
+    def params(self, target=LLVM, shapes=((67, 65), (33,))):
         generator = torch.Generator().manual_seed(1)
         values = [torch.randn(shape, generator=generator) for shape in shapes]
         return [Parameter(value.to(target.device, self.dtype)) for value in values]
 
 
-ADAM_SETUPS = [
-    Setup("adam32", surestep.Adam),
-    Setup("adamw16-bf16", surestep.AdamW, BF16),
-    Setup("adamw8-amsgrad", surestep.AdamW, FP32, {"state_bits": 8, "amsgrad": True}),
-    Setup("adamw4-fp16", surestep.AdamW, FP16, {"state_bits": 4, "weight_rounding": "compensated"}),
+@dataclass(frozen=True)
+class Kind:
+    """A row of the table of elementwise optimizers, from which the conformance tests follow."""
+
+    optimizer: type
+    reference: type
+    """An implementation that shares no code with it."""
+    axes: dict
+    """Values for each of its options."""
+    formats: dict
+    """The dtype and the options of each setup in which all other tests try it, by a name."""
+    stateful: dict = field(default_factory=dict)
+    """Options without which it would keep no state."""
+
+    def __str__(self):
+        return self.optimizer.__name__
+
+    def plain(self, params, **options):
+        """Build the reference. For torch's classes that is the plain loop."""
+        is_torchs = "foreach" in inspect.signature(self.reference).parameters
+        return self.reference(params, **options, **({"foreach": False} if is_torchs else {}))
+
+
+_COMMON = {"maximize": [False, True], "weight_decay": [0.0, 0.5]}
+_ADAM = {
+    **_COMMON,
+    "amsgrad": [False, True],
+    "betas": [(0.9, 0.999), (0.0, 0.0), (0.3, 0.5)],
+    "eps": [1e-8, 0.1],
+}
+KINDS = [
+    Kind(surestep.Adam, torch.optim.Adam, _ADAM, {"adam32": (FP32, {})}),
+    Kind(
+        surestep.AdamW,
+        torch.optim.AdamW,
+        _ADAM,
+        {
+            "adamw16-bf16": (BF16, {}),
+            "adamw8-amsgrad": (FP32, {"state_bits": 8, "amsgrad": True}),
+            "adamw4-fp16": (FP16, {"state_bits": 4, "weight_rounding": "compensated"}),
+        },
+    ),
+    Kind(
+        surestep.Lion,
+        PlainLion,
+        {**_COMMON, "betas": [(0.9, 0.99), (0.0, 1.0), (0.3, 0.6)]},
+        {"lion8-bf16": (BF16, {"state_bits": 8})},
+    ),
+    Kind(
+        surestep.SGD,
+        torch.optim.SGD,
+        {**_COMMON, "momentum": [0.0, 0.9], "dampening": [0.0, 0.3], "nesterov": [False, True]},
+        {"sgd4": (FP32, {"state_bits": 4, "momentum": 0.9, "dampening": 0.25})},
+        {"momentum": 0.9, "dampening": 0.25},
+    ),
+    Kind(
+        TwoSpeed,
+        PlainTwoSpeed,
+        {**_COMMON, "alpha": [0.0, 2.0], "cap": [0.5, 8.0], "offset": [0.0, -0.3], "eps": [0.01]},
+        {"invented8-bf16": (BF16, {"state_bits": 8})},
+    ),
 ]
-SETUPS = [*ADAM_SETUPS, Setup("micro-bf16", surestep.MicroAdam, BF16, {"m": 3})]
+
+ELEMENTWISE_SETUPS = [
+    Setup(name, kind.optimizer, *how) for kind in KINDS for name, how in kind.formats.items()
+]
+ADAM_SETUPS = [s for s in ELEMENTWISE_SETUPS if issubclass(s.optimizer, surestep.Adam)]
+SETUPS = [*ELEMENTWISE_SETUPS, Setup("micro-bf16", surestep.MicroAdam, BF16, {"m": 3})]
 QUICK_PAIRS = [
     (setup, target)
     for setup, target in itertools.product(SETUPS, TARGETS)
@@ -81,8 +165,8 @@ QUICK_PAIRS = [
 """Every setup on every target, but one alone in Triton's interpreter, which is slow."""
 
 
-def combinations(**axes):
-    """Parametrize `case` over dicts that hold every pair of values, or with `make test-all` all."""
+def _cases(axes):
+    """Return dicts that hold every pair of values, or with `make test-all` every combination."""
     rows = list(itertools.product(*(range(len(values)) for values in axes.values())))
     if rows and not os.environ.get("SURESTEP_TEST_ALL"):
         pairs = {row: set(itertools.combinations(enumerate(row), 2)) for row in rows}
@@ -90,9 +174,36 @@ def combinations(**axes):
         while missing:
             rows.append(max(pairs, key=lambda row: len(pairs[row] & missing)))
             missing -= pairs[rows[-1]]
-    cases = [{name: axes[name][i] for name, i in zip(axes, row)} for row in rows]
-    names = ["-".join(str(v).removeprefix("torch.") for v in case.values()) for case in cases]
-    return pytest.mark.parametrize("case", cases, ids=names)
+    return [{name: axes[name][i] for name, i in zip(axes, row)} for row in rows]
+
+
+def _name(*values):
+    return "-".join(str(value).replace("torch.", "") for value in values)
+
+
+def combinations(**axes):
+    """Parametrize `case` over the values on these axes."""
+    cases = _cases(axes)
+    return pytest.mark.parametrize("case", cases, ids=[_name(*case.values()) for case in cases])
+
+
+def cases_for(kinds, axes_of):
+    """Parametrize `kind`, and `case` over the axes that a function gives for that kind."""
+    pairs = [(kind, case) for kind in kinds for case in _cases(axes_of(kind))]
+    names = [_name(kind, *case.values()) for kind, case in pairs]
+    return pytest.mark.parametrize(("kind", "case"), pairs, ids=names)
+
+
+def nan_with_every_bit_set(dtype, sign):
+    integer = torch.int32 if dtype == FP32 else torch.int16
+    return torch.tensor(-1 if sign else torch.iinfo(integer).max, dtype=integer).view(dtype)
+
+
+def through_a_file(state_dict):
+    file = io.BytesIO()
+    torch.save(state_dict, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
 
 
 def gradient(param, step, index=0):
@@ -126,9 +237,10 @@ def clones(params, dtype=None):
 
 
 def snapshot(optimizer):
-    """Return a copy of the weights and of the live state."""
+    """Return a copy of the weights and of the live state, with codes and scales as they are."""
     params = all_params(optimizer)
-    return copy.deepcopy([{"weight": p.detach(), **optimizer.state.get(p, {})} for p in params])
+    entries = [{"weight": p.detach(), **stored_tensors(optimizer.state.get(p, {}))} for p in params]
+    return [{key: copy.deepcopy(value) for key, value in entry.items()} for entry in entries]
 
 
 def assert_identical(actual, expected):
@@ -179,6 +291,17 @@ def assert_guards_intact(view):
     buffer = view.detach().as_strided((length,), (1,), 0).clone()
     buffer.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(GUARD)
     assert (buffer == GUARD).all()
+
+
+def variant(dtype, bits, rounding="nearest", grad=None, rule=ADAMW_RULE):
+    """Return what a kernel is compiled for."""
+    form = slot_format(rule.slots, dtype, 4096, bits, rounding)
+    return Variant(rule, form, dtype, grad or dtype, rounding == "stochastic")
+
+
+def micro_variant(dtype, rounding, quant_block):
+    form = micro_format(dtype, rounding, 10, 0.01, quant_block)
+    return Variant(MicroAdam(), form, dtype, dtype, rounding == "stochastic")
 
 
 def run_python(*arguments, timeout=600, **environment):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from surestep import _torch_private as private
-from surestep.backends.numba import threads
+from surestep.backends.llvm import threads
 
 
 def test_the_guard_tells_every_difference_but_the_address():

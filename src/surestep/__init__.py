@@ -1,19 +1,23 @@
-"""Adam optimizers for PyTorch that are fast, small, and right in every combination."""
+"""Optimizers for PyTorch that are fast, small, and right in every combination."""
 
 from surestep.compile.blocks import compile_blocks
 from surestep.compile.watch import watch_compiles
 from surestep.groups import param_groups
 from surestep.optimizers.adam import Adam, AdamW
 from surestep.optimizers.in_backward import step_in_backward
+from surestep.optimizers.lion import Lion
 from surestep.optimizers.micro_adam import MicroAdam
+from surestep.optimizers.sgd import SGD
 from surestep.planning.planner import FallbackWarning
 from surestep.report import describe
 
 __version__ = "0.1.0"
 __all__ = [
+    "SGD",
     "Adam",
     "AdamW",
     "FallbackWarning",
+    "Lion",
     "MicroAdam",
     "compile_blocks",
     "describe",

@@ -17,6 +17,7 @@ from torch import Tensor
 local_tensor: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
 distribution: Callable[[Tensor], object] = attrgetter("_spec.mesh", "_spec.placements")
 
+_Tensor = TypeVar("_Tensor", bound=Tensor)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -51,10 +52,46 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
-def increment_all(counters: list[Tensor]) -> None:
-    """Add one to many tensors in one call."""
-    if counters:
-        torch._foreach_add_(counters, 1)
+class DispatchOnly(Tensor):
+    """A base for subclasses that act in `__torch_dispatch__` alone, and return plain tensors."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+def new_wrapper(
+    kind: type[_Tensor],
+    device: torch.device,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: Any,
+    dtype: torch.dtype,
+) -> _Tensor:
+    """Return a tensor of a subclass, with this metadata and no memory. There is no public way."""
+    return Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device=device)
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Return the arguments that an op writes to, which only its schema tells.
+
+    The schemas of torch.distributed's collectives do not, so any of their arguments may be.
+    """
+    formal = op._schema.arguments
+    given = {argument.name: value for argument, value in zip(formal, args)} | kwargs
+    return [
+        given.get(argument.name)
+        for argument in formal
+        if op.namespace == "c10d" or (argument.alias_info and argument.alias_info.is_write)
+    ]
+
+
+def is_in_backward() -> bool:
+    """Say whether this thread is running a backward pass."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward pass ends. If that fails, it is dropped uncalled."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def version(tensor: Tensor) -> int:
@@ -71,11 +108,6 @@ def is_called_by_zero() -> bool:
     """Say whether ZeroRedundancyOptimizer is among the callers. It tells its optimizer nothing."""
     names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
     return "torch.distributed.optim.zero_redundancy_optimizer" in names
-
-
-def has_scaled(scaler: object) -> bool:
-    """Say whether a GradScaler has scaled a loss yet. `get_scale` answers the same either way."""
-    return getattr(scaler, "_scale", None) is not None
 
 
 def fsdp1_hides_parameters(module: torch.nn.Module) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from surestep._torch_private import fsdp1_hides_parameters, fsdp1_shapes, is_fsdp1_shard
 from surestep.optimizers import hyperparameters
 from surestep.optimizers.options import Group, Options
+from surestep.rules.declarations import WEIGHT_DECAY
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _MATRIX_LAYERS = (
@@ -97,8 +98,7 @@ def _check_arguments(model: object, weight_decay: object, embedding_bits: int | 
             "FSDP has merged this model's weights, biases and norms into flat parameters, which "
             "cannot be split into groups. Wrap it with use_orig_params=True."
         )
-    columns = [column for column in hyperparameters.COMMON if column.name == "weight_decay"]
-    hyperparameters.check(columns, [weight_decay])
+    hyperparameters.check([WEIGHT_DECAY], [weight_decay])
     try:
         Options(state_bits=embedding_bits)
     except ValueError as error:

@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from surestep.backends.contract import UnavailableError
 from surestep.optimizers.base import require_ours
-from surestep.planning import shards, slots
-from surestep.state.formats import MIN_QUANTISED, REAL_DTYPES, AdamFormat
+from surestep.planning import parameters, shards, subclasses
+from surestep.state.formats import MIN_QUANTISED, REAL_DTYPES, SlotFormat
 from surestep.state.keeper import Entry, Keeper
 
 
@@ -83,18 +83,21 @@ def describe(optimizer: Optimizer) -> Report:
     """
     optimizer = require_ours(optimizer, "describe")
     groups = optimizer.param_groups
-    own = optimizer._options.read(groups)
+    settings = optimizer._table.read(groups)
+    bits, keeper = [each.options.state_bits for each in settings], optimizer._keeper
     with torch.no_grad():
         rows = tuple(
-            _row(r, optimizer.state.get(r.param, {}), optimizer._keeper, own[r.group].state_bits)
-            for r in optimizer._requests(groups, own)
+            _row(request, optimizer.state.get(request.param, {}), keeper, bits[request.group])
+            for request in optimizer._requests(groups, settings)
         )
     return Report(type(optimizer).__name__, rows)
 
 
-def _row(request: slots.Request, entry: Entry, keeper: Keeper, bits: int | None) -> ParameterReport:
+def _row(
+    request: parameters.Request, entry: Entry, keeper: Keeper, bits: int | None
+) -> ParameterReport:
     param, form = request.param, request.format
-    weight = shards.local(param)
+    weight = subclasses.unwrapped(shards.local(param))
     layout = keeper.layout(entry, weight)
     name = request.label.removeprefix("parameter ").strip("'")
     facts = name, tuple(param.shape), layout.numel, weight.dtype, weight.device
@@ -103,13 +106,13 @@ def _row(request: slots.Request, entry: Entry, keeper: Keeper, bits: int | None)
         return ParameterReport(*facts, "none", 0, "none", "frozen")
 
     notes = []
-    if isinstance(form, AdamFormat) and bits not in (None, form.bits):
+    if isinstance(form, SlotFormat) and form.slots and bits not in (None, form.bits):
         is_wide = form.is_complex or form.bits == 64
         cause = "fp64 and complex weights" if is_wide else f"under {MIN_QUANTISED:,} elements"
         notes.append(f"{cause}: full-width state")
     grad = weight if param.grad is None or param.grad.is_sparse else shards.local(param.grad)
     try:
-        route = slots.route(request, weight, grad, layout)
+        route = parameters.route(request, weight, subclasses.unwrapped(grad), layout)
     except UnavailableError as error:
         return ParameterReport(*facts, form.name, form.nbytes(layout), "none", str(error))
     if route.choice.kernel is None:

@@ -12,6 +12,7 @@ import torch
 from torch.nn import Parameter
 
 import surestep
+from surestep.state.coded import stored_tensors
 from tests.abuse.damage import TENSOR_DAMAGE, damaged
 from tests.support import (
     BF16,
@@ -50,7 +51,7 @@ def fingerprint(optimizer):
     params = all_params(optimizer)
     entries = [optimizer.state.get(param, {}) for param in params]
     dicts = [optimizer.state, *optimizer.param_groups, *entries]
-    tensors = [*params, *(value for entry in entries for value in entry.values())]
+    tensors = [*params, *(value for entry in entries for value in stored_tensors(entry).values())]
     return (
         [(id(each), *map(id, each), *map(id, each.values())) for each in dicts],
         [float(group["lr"]) for group in optimizer.param_groups],
@@ -75,7 +76,7 @@ def loads_or_is_refused(optimizer, saved):
 
 
 def with_live_state(optimizer):
-    """Return a state dict with codes and scales, as `ZeroRedundancyOptimizer` may pass one."""
+    """Return a state dict with the live tensors, as `ZeroRedundancyOptimizer` may pass one."""
     entries = [optimizer.state[param] for param in all_params(optimizer)]
     return {**optimizer.state_dict(), "state": dict(enumerate(entries))}
 

@@ -33,7 +33,7 @@ def collect():
 
 def every_adam_format():
     groups = [{"params": setup.params(), **setup.options} for setup in ADAM_SETUPS]
-    return surestep.AdamW(groups, backend="numba")
+    return surestep.AdamW(groups, backend="llvm")
 
 
 def micro_adam():

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from surestep.backends.numba import threads
+from surestep.backends.llvm import threads
+from surestep.state.coded import stored_tensors
 from tests.support import (
     SETUPS,
     all_params,
@@ -36,7 +37,10 @@ def test_two_threads_step_two_optimizers_from_their_first_compile_on():
 def digest(optimizer):
     """Hash weights and state with no parallel torch op, since those hang in a forked child."""
     params, result = all_params(optimizer), hashlib.sha256()
-    for tensor in (*params, *(v for param in params for v in optimizer.state[param].values())):
+    for tensor in (
+        *params,
+        *(v for param in params for v in stored_tensors(optimizer.state[param]).values()),
+    ):
         result.update(tensor.detach().view(-1).view(torch.uint8).numpy())
     return result.hexdigest()
 

@@ -47,8 +47,8 @@ def run_together(setups):
 def main():
     torch.set_num_threads(3)
     sys.setswitchinterval(1e-4)
-    assert "numba" not in sys.modules
-    # The first pair needs one kernel, and each other pair needs two.
+    assert "llvmlite" not in sys.modules
+    # The first pair needs one kernel, and each other set needs several.
     pairs = [SETUPS[:1] * 2, SETUPS[1:3], SETUPS[3:]]
     results = [(pair, run_together(pair)) for pair in pairs]
     torch.set_num_threads(1)

@@ -3,7 +3,10 @@
 import torch
 
 from surestep.state.codecs import unpack_nibbles
-from tests.support import BF16
+from surestep.state.coded import stored_tensors
+from tests.support import BF16, KINDS
+
+SIGNED = {slot.key for kind in KINDS for slot in kind.optimizer._rule_type.state if slot.signed}
 
 
 def _assert_nearly_equal(key, actual, expected, nibbles, scale):
@@ -16,10 +19,10 @@ def _assert_nearly_equal(key, actual, expected, nibbles, scale):
         bound = 4 * torch.finfo(expected.dtype).eps
         torch.testing.assert_close({key: actual}, {key: expected}, rtol=bound, atol=bound * scale)
         return
-    if key == "exp_avg" and expected.dtype == BF16:
+    if key in SIGNED and expected.dtype == BF16:
         # Where the two terms cancel, the fp32 rounding error is many places of the result.
         actual = actual.where((actual.float() - expected.float()).abs() > 2**-21 * scale, expected)
-    if key == "exp_avg" and expected.dtype == torch.uint8 and not nibbles:
+    if key in SIGNED and expected.dtype == torch.uint8 and not nibbles:
         # There the sign of a zero can differ too. Both codes stand for the same value.
         actual, expected = (codes.masked_fill(codes == 0x80, 0) for codes in (actual, expected))
     if nibbles:
@@ -39,6 +42,7 @@ def assert_agrees(ours, param, portable, twin, state_bits):
     """Compare a weight and its state. The weight must be well away from zero."""
     _assert_nearly_equal("weight", param.detach(), twin.detach(), False, 0)
     assert ours.state[param].keys() == portable.state[twin].keys()
-    for key, expected in portable.state[twin].items():
+    actual = stored_tensors(ours.state[param])
+    for key, expected in stored_tensors(portable.state[twin]).items():
         nibbles = expected.dtype == torch.uint8 and state_bits != 8
-        _assert_nearly_equal(key, ours.state[param][key], expected, nibbles, 1)
+        _assert_nearly_equal(key, actual[key], expected, nibbles, 1)

@@ -6,7 +6,17 @@ from torch.nn import Parameter
 
 import surestep
 from tests.backends.agreement import assert_agrees
-from tests.support import BF16, FP16, FP32, KERNEL_TARGETS, clones, combinations, gradient
+from tests.support import (
+    BF16,
+    FP16,
+    FP32,
+    KERNEL_TARGETS,
+    KINDS,
+    cases_for,
+    clones,
+    combinations,
+    gradient,
+)
 
 DTYPES = [FP32, BF16, FP16]
 ROUNDINGS = ["stochastic", "compensated", "nearest"]
@@ -25,7 +35,7 @@ def assert_steps_agree(kind, case):
         portable = kind(twins, backend="portable", **options)
         for index, (param, twin) in enumerate(zip(params, twins)):
             portable.state[twin] = {
-                k: v.cpu().clone() for k, v in ours.state.get(param, {}).items()
+                k: v.to("cpu", copy=True) for k, v in ours.state.get(param, {}).items()
             }
             for each in (param, twin):
                 each.grad_dtype = None
@@ -61,3 +71,17 @@ def test_adam(case):
 )
 def test_micro_adam(case):
     assert_steps_agree(surestep.MicroAdam, {**case, "m": 2})
+
+
+@cases_for(
+    KINDS[2:],
+    lambda kind: {
+        "target": KERNEL_TARGETS,
+        "dtype": DTYPES,
+        "state_bits": [32, 16, 8, 4],
+        "weight_rounding": ROUNDINGS,
+    },
+)
+def test_every_other_rule(kind, case):
+    busiest = {key: values[-1] for key, values in kind.axes.items() if key != "nesterov"}
+    assert_steps_agree(kind.optimizer, {**busiest, "grad_dtype": case["dtype"], **case})

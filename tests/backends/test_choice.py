@@ -1,5 +1,7 @@
+import errno
 import sys
 import warnings
+from functools import cache
 
 import pytest
 import torch
@@ -8,19 +10,31 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import surestep
 from surestep import backends
-from surestep.backends.numba import kernel
-from tests.support import assert_follows, clones, refused, run_python, set_gradients, train
+from surestep.backends.llvm import counter, kernel
+from surestep.backends.llvm.simd import I32
+from tests.support import (
+    assert_follows,
+    assert_identical,
+    clones,
+    refused,
+    run_python,
+    set_gradients,
+    snapshot,
+    train,
+)
 
 
-@pytest.fixture(params=["could not be imported.*pip install numba", "failed to compile.*no target"])
+@pytest.fixture(
+    params=["could not be imported.*pip install llvmlite", "failed to compile.*no target"]
+)
 def reason(request, monkeypatch):
-    """Break the Numba backend, and return the reason that should be given."""
+    """Break the CPU backend, and return the reason that should be given."""
 
     def fail(*_):
         raise RuntimeError("no target")
 
     if "imported" in request.param:
-        monkeypatch.setitem(sys.modules, "surestep.backends.numba.kernel", None)
+        monkeypatch.setitem(sys.modules, "surestep.backends.llvm.kernel", None)
     else:
         monkeypatch.setattr(kernel, "load", fail)
     backends.choose.cache_clear()
@@ -41,9 +55,9 @@ def test_auto_falls_back_with_one_warning_that_gives_the_reason(reason):
 
 
 def test_a_named_backend_raises_instead(reason):
-    optimizer = surestep.Adam([Parameter(torch.randn(5))], backend="numba")
+    optimizer = surestep.Adam([Parameter(torch.randn(5))], backend="llvm")
     set_gradients(optimizer, 0)
-    with refused(optimizer, RuntimeError, f"backend='numba' cannot be used.*{reason}"):
+    with refused(optimizer, RuntimeError, f"backend='llvm' cannot be used.*{reason}"):
         optimizer.step()
 
 
@@ -59,9 +73,62 @@ def test_a_subclass_that_hides_its_memory_never_reaches_a_kernel():
     param = Parameter(TwoTensor(torch.ones(5), torch.ones(5)))
     param.grad = torch.ones_like(param)
     with pytest.raises(RuntimeError, match="subclass hides the memory"):
-        surestep.Adam([param], backend="numba").step()
+        surestep.Adam([param], backend="llvm").step()
 
 
-def test_numba_and_triton_are_imported_on_first_use():
-    script = "import sys, surestep; print({'numba', 'triton'} & sys.modules.keys())"
+def test_llvmlite_and_triton_are_imported_on_first_use():
+    script = "import sys, surestep; print({'llvmlite', 'triton'} & sys.modules.keys())"
     assert run_python("-c", script) == "set()\n"
+
+
+def test_the_cpu_backend_answers_to_both_its_names_and_needs_no_numba():
+    script = """
+import sys
+sys.modules["numba"] = None
+import torch, surestep
+for name in ("auto", "numba", "llvm"):
+    optimizer = surestep.Adam([torch.ones(3, requires_grad=True)], backend=name)
+    print(surestep.describe(optimizer).parameters[0].backend)
+"""
+    assert run_python("-c", script).split() == ["numba", "numba", "llvm"]
+
+
+@pytest.fixture
+def no_kernels_yet(monkeypatch):
+    monkeypatch.setattr(backends, "choose", cache(backends.choose.__wrapped__))
+    monkeypatch.setattr(kernel, "load", cache(kernel.load.__wrapped__))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        MemoryError(),
+        torch.cuda.OutOfMemoryError("CUDA out of memory"),
+        OSError(errno.ENOMEM, "Cannot allocate memory"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+    ],
+    ids=repr,
+)
+def test_a_passing_lack_of_memory_is_raised_and_not_remembered(no_kernels_yet, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    optimizer = surestep.Adam([Parameter(torch.ones(5))])
+    with monkeypatch.context() as patch, refused(optimizer, type(error), None):
+        patch.setattr(kernel, "Compiled", fail)
+        train(optimizer)
+    train(optimizer)
+    assert surestep.describe(optimizer).parameters[0].backend == "numba"
+
+
+def test_a_cpu_kernel_that_is_wrong_never_touches_a_weight(setup, no_kernels_yet, monkeypatch):
+    monkeypatch.setattr(counter, "next_step", lambda count: count.to(I32) + 2)
+    auto, portable, named = (
+        setup.build(setup.params(shapes=[(4096,)]), backend=name)
+        for name in ("auto", "portable", "llvm")
+    )
+    with pytest.warns(surestep.FallbackWarning, match="disagrees with the portable"):
+        train(auto, portable)
+    assert_identical(snapshot(auto), snapshot(portable))
+    with refused(named, RuntimeError, "disagrees with the portable"):
+        train(named)

@@ -1,5 +1,6 @@
 import json
 import platform
+import re
 import sys
 from functools import cache
 
@@ -7,7 +8,8 @@ import pytest
 import torch
 
 from surestep import backends
-from surestep.backends.numba import adam, kernel
+from surestep.backends import comparison, self_check
+from surestep.backends.llvm import codecs, kernel, ops
 from surestep.cli import checks, toolchain
 from surestep.cli.main import main
 from surestep.state.formats import MIN_QUANTISED
@@ -38,11 +40,13 @@ def two_cases(monkeypatch):
     monkeypatch.setattr(kernel, "load", cache(kernel.load.__wrapped__))
 
 
-def test_a_healthy_cpu_passes_every_check_on_numba(doctor):
+def test_a_healthy_cpu_passes_every_check_on_its_kernels(doctor):
     status, findings = doctor("--json")
     [cpu] = findings["devices"]
     assert [(c["status"], c["backend"]) for c in cpu["checks"]] == [("ok", "numba")] * len(CASES)
     assert (status, findings["ok"]) == (0, True)
+    assert findings["numba"] == findings["llvm"]
+    assert findings["numba"].keys() == {"version", "problem", "vector_bits", "cpu_runs_its_code"}
     assert findings["versions"]["torch"] == torch.__version__
     assert findings["threads"]["count"] == torch.get_num_threads()
 
@@ -52,7 +56,7 @@ def test_the_cases_reach_every_format_with_every_dtype_and_rounding():
     for case in CASES:
         reached.setdefault((case.optimizer, case.state), set()).update((case.dtype, case.rounding))
     narrow = {"fp32", "bf16", "fp16", "stochastic", "compensated", "nearest"}
-    for name in ("Adam", "AdamW"):
+    for name in ("Adam", "AdamW", "Lion", "SGD"):
         assert "fp64" in reached[name, "64-bit"]
         assert all(reached[name, f"{bits}-bit"] >= narrow for bits in (32, 16, 8, 4))
     assert reached["MicroAdam", "window"] >= narrow
@@ -67,16 +71,19 @@ def test_the_report_gives_the_machine_and_the_verdict(doctor, two_cases):
     assert text.endswith("AdamW ok: 32-bit, 8-bit All 2 checks agree with the portable backend.")
 
 
-def test_a_wrong_kernel_fails_and_is_named(doctor, two_cases, monkeypatch):
-    monkeypatch.setattr(adam, "fma", lambda a, b, c: a * b * 1.001 + c)
+@pytest.mark.parametrize("first_use_check", [True, False])
+def test_a_wrong_kernel_fails_and_is_named(doctor, two_cases, monkeypatch, first_use_check):
+    monkeypatch.setitem(ops.OPS, "multiply_add", lambda a, b, c: a * b * 1.001 + c)
+    if not first_use_check:
+        monkeypatch.setattr(self_check, "require_agreement", lambda *_: None)
     status, text = doctor()
     assert status == 1
-    assert "AdamW, 8-bit, fp32: 'weight' differs" in text
+    assert re.search("AdamW, 8-bit, fp32: .*'weight' differs", text)
     assert "2 of 2 checks failed" in text
 
 
 def test_a_kernel_with_right_weights_and_wrong_state_fails(doctor, two_cases, monkeypatch):
-    for codec in adam.CODECS[8]:
+    for codec in (codecs.Signed8, codecs.Unsigned8):
         monkeypatch.setattr(codec, "write", staticmethod(lambda *_: None))
     status, findings = doctor("--json")
     wide, coded = findings["devices"][0]["checks"]
@@ -88,6 +95,7 @@ def test_a_step_that_raises_fails_with_its_error(doctor, two_cases, monkeypatch)
     def fail(*_):
         raise OSError("out of [bold]threads")
 
+    monkeypatch.setattr(self_check, "require_agreement", lambda *_: None)
     monkeypatch.setattr(kernel.Launch, "__call__", fail)
     status, text = doctor()
     assert status == 1
@@ -108,7 +116,7 @@ def test_a_triton_kernel_that_fails_its_self_check_is_a_mismatch(doctor, two_cas
     assert (status, outcomes) == (1, [("ok", "triton"), ("mismatch", "portable")])
 
 
-def test_missing_numba_and_broken_triton_are_reported_and_not_passed(tmp_path):
+def test_missing_llvmlite_and_broken_triton_are_reported_and_not_passed(tmp_path):
     (tmp_path / "triton.py").write_text("raise OSError('libtriton.so is damaged')")
     script = f"""
 import sys
@@ -116,14 +124,14 @@ import torch._dynamo  # torch itself does not survive this Triton.
 for name in [name for name in sys.modules if name.partition(".")[0] == "triton"]:
     del sys.modules[name]
 sys.path.insert(0, {str(tmp_path)!r})
-sys.modules["numba"] = None
+sys.modules["llvmlite"] = None
 from surestep.cli.main import main
 sys.exit(main(["doctor", "--device=cpu"]))
 """
     text = " ".join(run_python("-c", script).split())
-    assert "Numba not installed" in text
+    assert "llvmlite not installed" in text
     assert "Triton unusable (OSError: libtriton.so is damaged)" in text
-    assert "backend portable: numba could not be imported" in text
+    assert "backend portable: llvmlite could not be imported" in text
     assert f"{len(CASES)} of {len(CASES)} checks fell back" in text
     assert " ok" not in text
 
@@ -145,7 +153,7 @@ def test_a_missing_c_compiler_is_reported_with_the_fix(doctor, two_cases, monkey
     ],
 )
 def test_the_vector_width_follows_numbas_settings(settings, bits):
-    script = "from surestep.cli import toolchain; print(toolchain.numba().vector_bits)"
+    script = "from surestep.cli import toolchain; print(toolchain.llvm().vector_bits)"
     assert run_python("-c", script, **settings) == f"{bits}\n"
 
 
@@ -154,17 +162,17 @@ def test_the_vector_width_is_that_of_a_real_kernel():
     # This setting leaves FMA on where the CPU has it, and to LLVM that implies AVX after all.
     script = """
 import re, torch, surestep
-from surestep.backends.numba import kernel
+from surestep.backends.llvm import kernel
 from surestep.cli import toolchain
 
 class Printed(kernel.Compiled):
     def __init__(self, emit):
         super().__init__(emit)
-        print(max(re.findall("sqrtps.*%([xyz])mm", self.assembly())))
+        print(max(re.findall("sqrtps.*%([xyz])mm", self.assembly()), default=""))
 
 kernel.Compiled = Printed
 surestep.describe(surestep.Adam([torch.ones(3, requires_grad=True)]))
-print(toolchain.numba().vector_bits)
+print(toolchain.llvm().vector_bits)
 """
     register, bits = run_python("-c", script, NUMBA_ENABLE_AVX="0").split()
     assert int(bits) == {"x": 128, "y": 256, "z": 512}[register]
@@ -194,7 +202,7 @@ def test_code_for_a_wider_cpu_is_reported_and_not_run(doctor, two_cases, monkeyp
 def test_only_differences_of_rounding_are_allowed(key, dtype, count, error, agrees):
     expected, actual = torch.ones(1000, dtype=dtype), torch.ones(1000, dtype=dtype)
     actual[:count] += error
-    assert (checks.difference(key, actual, expected, FP32) is None) == agrees
+    assert (comparison.first_difference({key: actual}, {key: expected}, FP32) is None) == agrees
 
 
 def test_an_unknown_device_is_a_usage_error_that_lists_the_known(capsys):

@@ -11,7 +11,15 @@ import surestep
 from surestep.planning import shards
 from tests.distributed import wrappers
 from tests.distributed.wrappers import RANKS, build, fit, local_state, whole, whole_weights
-from tests.support import ADAM_SETUPS, BF16, FP32, SETUPS, Setup, assert_identical, combinations
+from tests.support import (
+    BF16,
+    ELEMENTWISE_SETUPS,
+    FP32,
+    SETUPS,
+    Setup,
+    assert_identical,
+    combinations,
+)
 
 MICRO = SETUPS[-1]
 MODES = {
@@ -19,13 +27,6 @@ MODES = {
     "full": {"full_state_dict": True},
     "flattened": {"flatten_optimizer_state_dict": True},
 }
-
-
-def skip_unless_torch_can_load(mode, setup):
-    """Older torch looks up each live key in a flattened checkpoint, and `scales` is not saved."""
-    is_quantised = setup.options.get("state_bits") in (8, 4)
-    if mode == "flattened" and is_quantised and torch.__version__ < "2.10":
-        pytest.skip("loading a flattened checkpoint into 8-bit or 4-bit state needs torch 2.10")
 
 
 def get(model, optimizer, mode):
@@ -77,7 +78,6 @@ def resume(setup, wrapper, mode, folder, device="cpu"):
 
 @combinations(wrapper=["ddp", "tp", "fsdp2", "hsdp", "fsdp2-tp"], setup=SETUPS, mode=list(MODES))
 def test_resume_on_the_same_layout_is_bit_for_bit(ranks, case, tmp_path):
-    skip_unless_torch_can_load(case["mode"], case["setup"])
     ranks(RANKS[case["wrapper"]], resume, case["setup"], case["wrapper"], case["mode"], tmp_path)
 
 
@@ -86,7 +86,7 @@ def test_micro_adam_resumes_under_fsdp2_in_every_mode(ranks, mode, tmp_path):
     ranks(3, resume, MICRO, "fsdp2", mode, tmp_path)
 
 
-@pytest.mark.parametrize("setup", ADAM_SETUPS, ids=str)
+@pytest.mark.parametrize("setup", ELEMENTWISE_SETUPS, ids=str)
 @pytest.mark.parametrize("mode", ["sharded", "full"])
 @pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp1-orig"])
 def test_resume_under_fsdp1_is_bit_for_bit(ranks, wrapper, mode, setup, tmp_path):
@@ -111,7 +111,7 @@ def resume_by_optim_state_dict(setup, wrapper):
     assert_both_go_on_alike(unbroken, resumed, wrapper)
 
 
-@pytest.mark.parametrize("setup", ADAM_SETUPS, ids=str)
+@pytest.mark.parametrize("setup", ELEMENTWISE_SETUPS, ids=str)
 @pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp1-orig"])
 def test_resume_through_fsdp1s_optim_state_dict(ranks, wrapper, setup):
     ranks(3, resume_by_optim_state_dict, setup, wrapper)
@@ -168,8 +168,8 @@ def continue_run(setup, wrapper, mode, folder, error, partial=False):
     moments, start, end = torch.load(folder / "expected.pt")
     loaded = whole_moments(model, optimizer)
     for name, entry in moments.items():
-        assert loaded[name]["step"] == 3
-        for key in ("exp_avg", "exp_avg_sq"):
+        assert "step" not in entry or loaded[name].get("step", 3) == 3
+        for key in entry.keys() - {"step", "weight_residual"}:
             assert (loaded[name][key] - entry[key]).norm() <= error * entry[key].norm()
     fit_on_six_batches(model, optimizer, 3)
     start, end, ours = (
@@ -183,12 +183,11 @@ def continue_run(setup, wrapper, mode, folder, error, partial=False):
 ERRORS = {None: 0, 8: 0.04, 4: 0.15}
 
 
-@pytest.mark.parametrize("setup", ADAM_SETUPS, ids=str)
+@pytest.mark.parametrize("setup", ELEMENTWISE_SETUPS, ids=str)
 @pytest.mark.parametrize(
     ("wrapper", "mode"), [*(("fsdp2", mode) for mode in MODES), ("fsdp1-orig", "full")]
 )
 def test_a_checkpoint_of_two_ranks_goes_on_on_one_and_three(ranks, wrapper, mode, setup, tmp_path):
-    skip_unless_torch_can_load(mode, setup)
     ranks(2, start_run, setup, wrapper, mode, tmp_path)
     for size in (1, 3):
         error = ERRORS[setup.options.get("state_bits")]
@@ -198,15 +197,15 @@ def test_a_checkpoint_of_two_ranks_goes_on_on_one_and_three(ranks, wrapper, mode
 @dataclasses.dataclass(frozen=True)
 class TorchSetup(Setup):
     def build(self, params, backend, **options):
-        return self.optimizer(params, weight_decay=0.1, **options)
+        del options["eps"]
+        return self.optimizer(params, weight_decay=0.1, **self.options, **options)
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("bits", [None, 8])
 def test_a_run_moves_from_torch_adamw_and_back(ranks, mode, bits, tmp_path_factory):
-    theirs = TorchSetup("torch", torch.optim.AdamW)
+    theirs = TorchSetup("torch", torch.optim.AdamW, FP32, {"eps": 1e-4})
     ours = Setup("ours", surestep.AdamW, FP32, {"state_bits": bits})
-    skip_unless_torch_can_load(mode, ours)
     for source, destination in ((theirs, ours), (ours, theirs)):
         folder = tmp_path_factory.mktemp("move")
         ranks(2, start_run, source, "fsdp2", mode, folder)
@@ -215,8 +214,27 @@ def test_a_run_moves_from_torch_adamw_and_back(ranks, mode, bits, tmp_path_facto
 
 def test_torchs_checkpoint_loads_into_compensated_weights_as_a_partial_load(ranks, tmp_path):
     ours = Setup("ours", surestep.AdamW, BF16, {"weight_rounding": "compensated"})
-    ranks(2, start_run, TorchSetup("torch", torch.optim.AdamW, BF16), "fsdp2", "sharded", tmp_path)
+    ranks(
+        2,
+        start_run,
+        TorchSetup("torch", torch.optim.AdamW, BF16, {"eps": 1e-4}),
+        "fsdp2",
+        "sharded",
+        tmp_path,
+    )
     ranks(2, continue_run, ours, "fsdp2", "sharded", tmp_path, 0, True)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_run_moves_from_torch_sgd_and_back(ranks, mode, tmp_path_factory):
+    """torch saves no step count, so its distributed checkpoint is a partial one here."""
+    options = {"momentum": 0.9, "dampening": 0.5}
+    theirs = TorchSetup("torch", torch.optim.SGD, FP32, options)
+    ours = Setup("ours", surestep.SGD, FP32, options)
+    for source, destination in ((theirs, ours), (ours, theirs)):
+        folder = tmp_path_factory.mktemp("move")
+        ranks(2, start_run, source, "fsdp2", mode, folder)
+        ranks(2, continue_run, destination, "fsdp2", mode, folder, 0, destination is ours)
 
 
 def per_rank(setup, wrapper):

@@ -7,11 +7,12 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import surestep
 from surestep.planning import shards
+from surestep.state.coded import stored_tensors
 from tests.distributed import wrappers
 from tests.distributed.wrappers import RANKS, batch, build, fit, new_model, whole, whole_weights
 from tests.support import (
-    ADAM_SETUPS,
     BF16,
+    ELEMENTWISE_SETUPS,
     FP32,
     SETUPS,
     Setup,
@@ -39,10 +40,14 @@ def train_under(wrapper, setup):
     assert all(not torch.equal(old, new) for old, new in zip(before, after))
     for param, row in zip(all_params(inner), surestep.describe(inner).parameters):
         assert (row.backend, row.numel) == ("numba", shards.local(param).numel())
-        live = [value.nbytes for key, value in inner.state[param].items() if key != "shard"]
+        live = [
+            value.nbytes
+            for key, value in stored_tensors(inner.state[param]).items()
+            if key != "shard"
+        ]
         assert sum(live) == row.state_bytes or not row.numel
 
-    # With fp32 weights there is a reference: for Adam torch's unsharded run, and for MicroAdam,
+    # With fp32 weights there is a reference: the plain loop's unsharded run, and for MicroAdam,
     # whose blocks are the shard's own, its own run on plain copies of the shards.
     model, optimizer = build(setup := dataclasses.replace(setup, dtype=FP32), wrapper)
     if setup.optimizer is surestep.MicroAdam:
@@ -58,8 +63,7 @@ def train_under(wrapper, setup):
         assert_identical([shards.local(param).detach() for param in params], copies)
         return
     fit(model, optimizer, wrapper)
-    reference, kind = new_model(), getattr(torch.optim, setup.optimizer.__name__)
-    theirs = kind(reference.parameters(), 0.01, eps=1e-4, weight_decay=0.1, foreach=False)
+    theirs = setup.reference((reference := new_model()).parameters(), lr=0.01, eps=1e-4)
     fit_unsharded(reference, theirs, wrappers.data_ranks(wrapper)[1])
     start, ours, expected = (
         nn.utils.parameters_to_vector(whole_weights(each))
@@ -98,7 +102,9 @@ def same_bits(setup):
 
 
 @pytest.mark.parametrize(
-    "setup", [*ADAM_SETUPS, Setup("adamw4-bf16", surestep.AdamW, BF16, {"state_bits": 4})], ids=str
+    "setup",
+    [*ELEMENTWISE_SETUPS, Setup("adamw4-bf16", surestep.AdamW, BF16, {"state_bits": 4})],
+    ids=str,
 )
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_aligned_shards_give_the_same_bits_on_any_number_of_ranks(ranks, size, setup):
@@ -117,7 +123,7 @@ def mixed_group(setup):
         return tensor.clone() if layout is None else distribute_tensor(tensor.clone(), *layout)
 
     params = [nn.Parameter(placed(v.detach(), layout)) for v, layout in zip(values, layouts)]
-    flags = {} if setup.optimizer is surestep.MicroAdam else {"fused": True}
+    flags = {"fused": True} if hasattr(torch.optim, setup.optimizer.__name__) else {}
     sharded, plain = setup.build(params, **flags), setup.build(values)
     for step in range(3):
         for index, (param, layout) in enumerate(zip(params, layouts)):

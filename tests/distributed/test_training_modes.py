@@ -47,7 +47,7 @@ def clip_under(wrapper, backend):
     assert_identical(local_state(optimizer), before)
 
 
-@pytest.mark.parametrize("backend", ["numba", "portable"])
+@pytest.mark.parametrize("backend", ["llvm", "portable"])
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2", "hsdp", "tp", "fsdp2-tp"])
 def test_clipping_uses_the_global_norm_and_skips_on_every_rank(ranks, wrapper, backend):
     ranks(RANKS[wrapper], clip_under, wrapper, backend)

@@ -5,6 +5,7 @@ from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from surestep.planning import shards
+from surestep.state.coded import stored_tensors
 from tests.support import assert_identical
 
 RANKS = {
@@ -73,7 +74,7 @@ def build(setup, wrapper, device="cpu", **options):
         return model, setup.build(model.parameters(), **options)
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    options = {"weight_decay": 0.1, **setup.options, **options}
+    options = setup.accepted({"weight_decay": 0.1, **setup.options, **options})
     return model, ZeroRedundancyOptimizer(model.parameters(), setup.optimizer, **options)
 
 
@@ -114,7 +115,7 @@ def local_state(optimizer):
     inner = getattr(optimizer, "optim", optimizer)
     return [
         {"weight": shards.local(p).detach().clone()}
-        | {key: value.clone() for key, value in inner.state[p].items()}
+        | {key: value.clone() for key, value in stored_tensors(inner.state[p]).items()}
         for group in inner.param_groups
         for p in group["params"]
         if shards.local(p).numel()

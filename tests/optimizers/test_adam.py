@@ -32,7 +32,7 @@ def pair(name, params, backend="auto", **options):
 
 
 @needs_torch("2.7")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "SGD"])
 def test_arguments_are_torchs(name):
     def arguments(module):
         parameters = inspect.signature(getattr(module, name)).parameters.values()
@@ -57,14 +57,14 @@ def test_defaults_and_keys_are_torchs(name):
 @combinations(
     target=TARGETS,
     name=NAMES,
-    dtype=[torch.float32, torch.float64, torch.complex64, torch.complex128],
+    dtype=[torch.complex64, torch.complex128],
     amsgrad=[False, True],
     maximize=[False, True],
     weight_decay=[0.0, 0.5],
     betas=[(0.9, 0.999), (0.0, 0.0), (0.3, 0.5)],
     eps=[1e-8, 0.1],
 )
-def test_every_option_follows_torch(case):
+def test_every_option_follows_torch_with_complex_weights(case):
     options = dict(case)
     target, name, dtype = (options.pop(key) for key in ("target", "name", "dtype"))
     shapes = [(), (0,), (1,), (5, 13), (130,)]
@@ -75,7 +75,7 @@ def test_every_option_follows_torch(case):
     assert [ours.state[p]["step"].item() for p in params] == [5] * len(params)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "SGD"])
 def test_the_inputs_of_torchs_optim_db(name, target):
     database = pytest.importorskip("torch.testing._internal.common_optimizers").optim_db
     [info] = [info for info in database if info.optim_cls is getattr(torch.optim, name)]
@@ -83,7 +83,8 @@ def test_the_inputs_of_torchs_optim_db(name, target):
     assert len(inputs) > 3
     for each in inputs:
         params = [Parameter(torch.randn(4, 5, device=target.device))]
-        plain = {**copy.deepcopy(each.kwargs), "capturable": False, "foreach": False}
+        plain = {**copy.deepcopy(each.kwargs), "foreach": False}
+        plain.pop("capturable", None)
         theirs = info.optim_cls(clones(params), **plain)
         ours = getattr(surestep, name)(params, backend=target.backend, **each.kwargs)
         train(ours, theirs)

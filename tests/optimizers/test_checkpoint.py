@@ -1,5 +1,4 @@
 import copy
-import io
 
 import pytest
 import torch
@@ -7,28 +6,24 @@ from torch.nn import Parameter
 
 import surestep
 from tests.support import (
-    ADAM_SETUPS,
     BF16,
+    ELEMENTWISE_SETUPS,
     FP16,
     FP32,
+    KINDS,
     TARGETS,
     all_params,
     assert_follows,
     assert_identical,
+    cases_for,
     clones,
     combinations,
     laid_out,
     refused,
     snapshot,
+    through_a_file,
     train,
 )
-
-
-def through_a_file(state_dict):
-    file = io.BytesIO()
-    torch.save(state_dict, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def assert_resumes(build, params):
@@ -55,6 +50,22 @@ def test_adam_resumes_bit_for_bit_with_the_same_codes(case):
     values = [torch.randn(shape).to(target.device, dtype) for shape in [(67, 65), (3,), (0, 2)]]
     params = [Parameter(laid_out(value, layout)) for value in values]
     assert_resumes(lambda p: surestep.AdamW(p, 0.05, backend=target.backend, **options), params)
+
+
+@cases_for(
+    KINDS[2:],
+    lambda _: {
+        "target": TARGETS,
+        "dtype": [FP32, BF16],
+        "state_bits": [32, 16, 8, 4],
+        "weight_rounding": ["stochastic", "compensated"],
+    },
+)
+def test_every_other_rule_resumes_bit_for_bit_with_the_same_codes(kind, case):
+    options = {"lr": 0.05, **kind.stateful, **case}
+    target, dtype = options.pop("target"), options.pop("dtype")
+    params = [Parameter(torch.randn(67, 65).to(target.device, dtype).t())]
+    assert_resumes(lambda p: kind.optimizer(p, backend=target.backend, **options), params)
 
 
 @combinations(
@@ -178,11 +189,11 @@ def test_hooks_see_the_saved_form_on_the_way_out_and_the_live_one_after_a_load()
         lambda o: seen.append(o.state[param]["exp_avg"].dtype)
     )
     optimizer.load_state_dict(optimizer.state_dict())
-    assert seen == [BF16, BF16, torch.uint8]
+    assert seen == [BF16, BF16, FP32]
 
 
 def last_key(saved):
-    return list(saved["state"][1])[2]
+    return list(saved["state"][1])[:3][-1]
 
 
 DAMAGE = {
@@ -192,12 +203,12 @@ DAMAGE = {
     "has dtype": lambda s: s["state"][1].update({last_key(s): s["state"][1][last_key(s)].long()}),
     "not a tensor": lambda s: s["state"][1].update({last_key(s): [1.0]}),
     "not a dict": lambda s: s["state"].update({1: 5}),
-    "are unknown": lambda s: s["state"][1].update(state1=torch.ones(33)),
+    "holds no data": lambda s: s["state"][1].update(slow=torch.ones(33, device="meta")),
     "count of steps": lambda s: s["state"][1].update(step=torch.tensor(-1.0)),
     "none of its parameter groups": lambda s: s["state"].update({7: s["state"][1]}),
     "doesn't match": lambda s: s["param_groups"][0]["params"].pop(),
     "each parameter once": lambda s: s["param_groups"][0].update(params=[0, 0]),
-    "another optimizer": lambda s: s["param_groups"][0].pop("betas"),
+    "another optimizer": lambda s: s["param_groups"][0].pop("weight_decay"),
     "Invalid learning rate": lambda s: s["param_groups"][0].update(lr=-1.0),
     "needs the keys": lambda s: s.pop("state"),
 }
@@ -205,6 +216,10 @@ DAMAGE = {
 
 @pytest.mark.parametrize("message", DAMAGE)
 def test_a_checkpoint_that_does_not_fit_is_refused(setup, message):
+    if message.startswith("'step'") and not getattr(
+        setup.optimizer._rule_type, "counts_steps", True
+    ):
+        pytest.skip("other implementations save no step")
     source, optimizer = setup.build(setup.params(), lr=0.5), setup.build(setup.params())
     train(source, optimizer)
     saved = copy.deepcopy(source.state_dict())
@@ -214,7 +229,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(setup, message):
     assert optimizer.param_groups[0]["lr"] == 0.05
 
 
-@pytest.mark.parametrize("setup", ADAM_SETUPS, ids=str)
+@pytest.mark.parametrize("setup", ELEMENTWISE_SETUPS, ids=str)
 def test_a_checkpoint_of_transposed_shapes_is_refused(setup):
     source = setup.build(setup.params(shapes=[(65, 67)]))
     optimizer = setup.build(setup.params(shapes=[(67, 65)]))

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import surestep
-from tests.support import NUMBA, QUICK_PAIRS, Setup, all_params, assert_identical, refused, snapshot
+from tests.support import LLVM, QUICK_PAIRS, Setup, all_params, assert_identical, refused, snapshot
 
 ADAMW = Setup("adamw", surestep.AdamW)
 
@@ -34,7 +34,7 @@ class Model(nn.Module):
         return self.head(x).float().square().mean()
 
 
-def build(setup=ADAMW, target=NUMBA, **options):
+def build(setup=ADAMW, target=LLVM, **options):
     torch.manual_seed(0)
     model = Model().to(target.device, setup.dtype)
     first, *others = model.parameters()

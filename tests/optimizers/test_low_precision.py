@@ -5,7 +5,7 @@ import torch
 from torch.nn import Parameter
 
 import surestep
-from surestep.state.codecs import RATIO_LIMIT
+from surestep.rules.adam import RATIO_LIMIT
 from tests.support import (
     BF16,
     FP16,
@@ -13,6 +13,7 @@ from tests.support import (
     all_params,
     assert_identical,
     gradient,
+    nan_with_every_bit_set,
     needs_torch,
     set_gradients,
     snapshot,
@@ -42,7 +43,9 @@ def beside_torch(gradients, target, bits, **options):
     return run(ours, gradients) * 1e3, run(theirs, gradients) * 1e3
 
 
-@pytest.mark.parametrize("optimizer", [surestep.AdamW, surestep.MicroAdam])
+@pytest.mark.parametrize(
+    "optimizer", [surestep.AdamW, surestep.MicroAdam, surestep.Lion, surestep.SGD]
+)
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("rounding", ["stochastic", "compensated", "nearest"])
 def test_small_decay_adds_up_unless_rounding_is_to_nearest(fast_target, optimizer, dtype, rounding):
@@ -126,11 +129,6 @@ def test_a_step_with_zero_lr_and_gradients_changes_no_bit(setup, target):
     )
 
 
-def nan_with_every_bit_set(dtype, sign):
-    integer = torch.int32 if dtype == FP32 else torch.int16
-    return torch.tensor(-1 if sign else torch.iinfo(integer).max, dtype=integer).view(dtype)
-
-
 @pytest.mark.parametrize("bad", ["inf", "-inf", "nan", "-nan"])
 def test_a_non_finite_gradient_shows_in_the_weights_and_stays_in_the_state(setup, target, bad):
     [param] = setup.params(target, [(SIZE,)])
@@ -139,6 +137,8 @@ def test_a_non_finite_gradient_shows_in_the_weights_and_stays_in_the_state(setup
     param.grad[70] = float(bad) if "inf" in bad else nan_with_every_bit_set(param.dtype, "-" in bad)
     optimizer.step()
     assert param.isfinite().logical_not().nonzero().tolist() == [[70]]
+    if setup.name.startswith("invented") and "inf" in bad:
+        return  # It clips the gradient that its state takes.
     param.data[70] = 1.0
     optimizer.load_state_dict(optimizer.state_dict())
     train(optimizer, steps=1)

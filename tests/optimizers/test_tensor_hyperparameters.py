@@ -7,6 +7,8 @@ from torch.optim.lr_scheduler import ExponentialLR, LambdaLR
 
 import surestep
 from tests.support import (
+    ADAM_SETUPS,
+    SETUPS,
     all_params,
     assert_follows,
     assert_identical,
@@ -52,6 +54,7 @@ def test_groups_added_one_by_one_with_tensor_lrs(target, kind, flag):
     assert rates(copy.deepcopy(ours)) == rates(theirs)
 
 
+@pytest.mark.parametrize("setup", [*ADAM_SETUPS, SETUPS[-1]], ids=str)
 def test_every_hyperparameter_may_be_a_tensor_and_be_written_to(setup, target):
     tensors = [torch.tensor(0.5, device=target.device) for _ in range(5)]
     lr, beta1, beta2, eps, decay = tensors

@@ -5,7 +5,7 @@ import torch
 from torch.nn import Parameter
 
 from benchmarks.resident import STATUS, peak_bytes, resident_bytes
-from tests.support import NUMBA, PORTABLE, run_python, train
+from tests.support import LLVM, PORTABLE, run_python, train
 
 pytestmark = pytest.mark.skipif(not STATUS.exists(), reason="reads Linux's peak memory")
 
@@ -17,7 +17,7 @@ def extra_megabytes(action):
     return (peak - max(before, resident_bytes())) / 2**20
 
 
-@pytest.mark.parametrize(("target", "staged"), [(NUMBA, False), (NUMBA, True), (PORTABLE, False)])
+@pytest.mark.parametrize(("target", "staged"), [(LLVM, False), (LLVM, True), (PORTABLE, False)])
 def test_a_step_has_no_full_size_temporary(setup, target, staged):
     train(setup.build(setup.params(), target), steps=1)
     param = Parameter(torch.ones(4096, 6144, dtype=setup.dtype))

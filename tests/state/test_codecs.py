@@ -30,7 +30,7 @@ def every_code_at_every_scale(bits, moment):
 
 @every_codec
 def test_every_code_and_scale_survives_the_saved_form(bits, moment):
-    codec, (codes, scales) = CODECS[bits][moment], every_code_at_every_scale(bits, moment)
+    codec, (codes, scales) = CODECS[bits, not moment], every_code_at_every_scale(bits, moment)
     values = codec.decode(codes, scales)
     saved = halves.round_nearest(values, torch.bfloat16).float()
     assert values.isfinite().all()
@@ -43,7 +43,7 @@ def test_whatever_is_encoded_survives_the_saved_form(bits, moment):
     values = torch.randn(4096, 64) * torch.randn(4096, 64).mul(4).exp()
     values = (values * 2.0 ** torch.randint(-150, 90, (4096, 1))).mul(torch.rand(4096, 64) > 0.1)
     values = torch.cat([values, torch.zeros(1, 64), torch.full((1, 64), 2 - 1e-6)])
-    codec, values = CODECS[bits][moment], values.abs() if moment else values
+    codec, values = CODECS[bits, not moment], values.abs() if moment else values
     encoded = codec.encode(values, random_noise(values))
     saved = halves.round_nearest(codec.decode(*encoded), torch.bfloat16).float()
     assert_identical(codec.encode(saved, None), encoded)
@@ -56,7 +56,7 @@ def test_the_mean_over_the_noise_is_close_to_the_value(bits, moment, bias):
     # 4-bit v is rounded among its roots, which lifts the mean between two levels a little.
     values = torch.logspace(0, -2.4, 64)
     values = (values if moment else values * torch.tensor([1, -1]).repeat(32)).expand(2**16, 64)
-    codec = CODECS[bits][moment]
+    codec = CODECS[bits, not moment]
     mean = codec.decode(*codec.encode(values, random_noise(values))).double().mean(0)
     torch.testing.assert_close(mean, values[0].double(), rtol=bias, atol=0)
 
@@ -65,7 +65,8 @@ def test_the_mean_over_the_noise_is_close_to_the_value(bits, moment, bias):
 def test_beside_an_outlier_zero_m_stays_zero_and_v_is_never_zero(bits):
     values = torch.zeros(1000, 64)
     values[:, 0] = torch.logspace(-30, 30, 1000)
-    m, v = (codec.decode(*codec.encode(values, random_noise(values))) for codec in CODECS[bits][:2])
+    codecs = CODECS[bits, True], CODECS[bits, False]
+    m, v = (codec.decode(*codec.encode(values, random_noise(values))) for codec in codecs)
     assert (m[:, 1:] == 0).all()
     assert (v > 0).all()
 
@@ -75,7 +76,7 @@ def test_beside_an_outlier_zero_m_stays_zero_and_v_is_never_zero(bits):
 def test_a_block_with_a_non_finite_value_decodes_to_nan(bits, moment, pattern):
     values = torch.ones(2, 64)
     values.view(torch.int32)[0, 5] = pattern
-    codec = CODECS[bits][moment]
+    codec = CODECS[bits, not moment]
     decoded = codec.decode(*codec.encode(values, random_noise(values)))
     assert decoded[0].isnan().all()
     torch.testing.assert_close(decoded[1], values[1])
@@ -83,5 +84,5 @@ def test_a_block_with_a_non_finite_value_decodes_to_nan(bits, moment, pattern):
 
 @every_codec
 def test_zero_bytes_are_a_fresh_state(bits, moment):
-    codes, scales = CODECS[bits][moment].encode(torch.ones(1, 64), None)
-    assert not CODECS[bits][moment].decode(codes.zero_(), scales.zero_()).any()
+    codes, scales = CODECS[bits, not moment].encode(torch.ones(1, 64), None)
+    assert not CODECS[bits, not moment].decode(codes.zero_(), scales.zero_()).any()

@@ -66,12 +66,20 @@ LIGHTNING = Recipe(
 RECIPES = [TRAINER, LORA, ACCELERATE, LIGHTNING]
 
 _NO_BITS = ("state_bits=8", "**{}")
-# MicroAdam moves few weights in a step, so it needs a larger lr.
-MICRO_LR = 0.02
+# MicroAdam moves few weights in a step, and SGD moves them little, so they need a larger lr.
+LRS = {"micro": 0.02, "sgd8": 0.2}
 OPTIMIZERS = {
     "adamw32": [_NO_BITS],
     "adamw8": [],
-    "micro": [_NO_BITS, ("surestep.AdamW", "surestep.MicroAdam"), ("2e-3", str(MICRO_LR))],
+    "lion8": [("surestep.AdamW", "surestep.Lion"), ("eps=args.adam_epsilon,", "")],
+    "sgd8": [
+        ("surestep.AdamW", "surestep.SGD"),
+        ("eps=args.adam_epsilon,", ""),
+        ("betas=(args.adam_beta1, args.adam_beta2),", ""),
+        ("state_bits=8", "momentum=0.9, state_bits=8"),
+        ("2e-3", str(LRS["sgd8"])),
+    ],
+    "micro": [_NO_BITS, ("surestep.AdamW", "surestep.MicroAdam"), ("2e-3", str(LRS["micro"]))],
 }
 TORCH_ADAMW = [("state_bits=8", "foreach=False"), ("surestep.AdamW", "torch.optim.AdamW")]
 
@@ -131,7 +139,8 @@ def run(recipe, edits, checkpoint=None, model=None):
         pytest.importorskip(package)
     code = "".join(map(code_under, recipe.headings))
     for old, new in [recipe.on_cpu, *edits]:
-        assert code.count(old) == 1, f"the recipe should have {old!r} once"
+        is_optional = "args.adam_" in old  # Only the Trainer's recipe passes those on.
+        assert code.count(old) == 1 or is_optional, f"the recipe should have {old!r} once"
         code = code.replace(old, new)
 
     result = Run(model or new_model())

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import surestep
+from surestep.state.coded import stored_tensors
 from tests.support import BF16, FP16, all_params, assert_follows, assert_identical, snapshot
 from tests.trainers.recipes import (
     ACCUMULATED,
@@ -14,7 +15,7 @@ from tests.trainers.recipes import (
     LIGHTNING,
     LORA,
     LR,
-    MICRO_LR,
+    LRS,
     OPTIMIZERS,
     RECIPES,
     STEPS,
@@ -33,6 +34,8 @@ each_optimizer = pytest.mark.parametrize("optimizer", OPTIMIZERS)
 MATRIX_STATE = {
     "adamw32": ("exp_avg", torch.float32),
     "adamw8": ("exp_avg", torch.uint8),
+    "lion8": ("exp_avg", torch.uint8),
+    "sgd8": ("momentum_buffer", torch.uint8),
     "micro": ("error", torch.uint8),
 }
 
@@ -62,10 +65,14 @@ def test_a_recipe_trains_with_autocast_accumulation_clipping_and_a_schedule(reci
     assert result.logit_dtypes == [BF16] * (STEPS * ACCUMULATED)
     # Only a gradient that was clipped has exactly this norm.
     assert result.gradient_norms == pytest.approx([CLIP] * STEPS, rel=1e-5)
-    assert_lrs(result, cosine(MICRO_LR if optimizer == "micro" else LR))
+    assert_lrs(result, cosine(LRS.get(optimizer, LR)))
     assert [group["weight_decay"] for group in result.optimizer.param_groups] == [DECAY, 0]
     key, dtype = MATRIX_STATE[optimizer]
-    states = [result.optimizer.state[p] for p in all_params(result.optimizer) if p.dim() == 2]
+    states = [
+        stored_tensors(result.optimizer.state[p])
+        for p in all_params(result.optimizer)
+        if p.dim() == 2
+    ]
     assert {(state[key].dtype, state["step"].item()) for state in states} == {(dtype, STEPS)}
     assert loss_of(result.model) < loss_of(new_model()) - 0.1
 

@@ -1,5 +1,6 @@
-"""The backends, and the choice among them. Numba and Triton are imported on first use."""
+"""The backends, and the choice among them. llvmlite and Triton are imported on first use."""
 
+import errno
 import importlib
 from functools import cache
 from typing import NamedTuple
@@ -8,8 +9,11 @@ import torch
 
 from surestep.backends.contract import Kernel, UnavailableError, Variant
 
-NAMES = ("auto", "numba", "triton", "portable")
+NAMES = ("auto", "llvm", "numba", "triton", "portable")
+# "numba" is the CPU backend's first name. Programs compare what `describe` reports with it.
 _FASTEST = {"cpu": "numba", "cuda": "triton"}
+_FOLDERS = {"llvm": "llvm", "numba": "llvm", "triton": "triton"}
+_PACKAGES = {"llvm": "llvmlite", "triton": "triton"}
 
 
 class Choice(NamedTuple):
@@ -22,7 +26,7 @@ class Choice(NamedTuple):
 
 @cache
 def choose(requested: str, variant: Variant, device: torch.device, addressable: bool) -> Choice:
-    """Return the backend for a kind of tensor, with its kernel compiled.
+    """Return the backend for a kind of tensor, with its kernel compiled and checked.
 
     Raises UnavailableError if a backend was asked for by name and cannot serve.
     """
@@ -34,8 +38,11 @@ def choose(requested: str, variant: Variant, device: torch.device, addressable: 
             raise UnavailableError(f"there is no fused kernel for {device.type} tensors")
         if not addressable:
             raise UnavailableError("a tensor subclass hides the memory of the weight or gradient")
-        return Choice(name, _load(name, variant, device))
+        return Choice(name, _load(_FOLDERS[name], variant, device))
     except UnavailableError as error:
+        # This function's answers last as long as the process, and a shortage of memory does not.
+        if shortage := _shortage(error):
+            raise shortage from None
         if requested == "auto":
             return Choice("portable", reason=str(error))
         raise UnavailableError(
@@ -43,17 +50,36 @@ def choose(requested: str, variant: Variant, device: torch.device, addressable: 
         ) from error
 
 
-def _load(name: str, variant: Variant, device: torch.device) -> Kernel:
+def _shortage(error: BaseException | None) -> BaseException | None:
+    """Return the lack of memory that caused an error, if one did."""
+    while error is not None:
+        if (
+            isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+            or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+            # Those of torch's CPU allocator and of the GPU's driver are plain RuntimeErrors.
+            or (type(error) is RuntimeError and _says_no_memory(str(error)))
+        ):
+            return error
+        error = error.__cause__
+    return None
+
+
+def _says_no_memory(message: str) -> bool:
+    return "allocate memory" in message or "out of memory" in message
+
+
+def _load(folder: str, variant: Variant, device: torch.device) -> Kernel:
     try:
-        module = importlib.import_module(f"surestep.backends.{name}.kernel")
+        module = importlib.import_module(f"surestep.backends.{folder}.kernel")
     except Exception as error:
+        package = _PACKAGES[folder]
         raise UnavailableError(
-            f"{name} could not be imported ({error}); `pip install {name}` should mend that"
+            f"{package} could not be imported ({error}); `pip install {package}` should mend that"
         ) from error
     try:
         kernel: Kernel = module.load(variant, device)
     except UnavailableError:
         raise
     except Exception as error:
-        raise UnavailableError(f"the {name} kernel failed to compile ({error!r})") from error
+        raise UnavailableError(f"the {folder} kernel failed to compile ({error!r})") from error
     return kernel

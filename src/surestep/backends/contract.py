@@ -10,38 +10,45 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surestep.state.formats import Buffer, Format
+from surestep.rules.declarations import GRAD_SCALE, ElementwiseRule, Rule
+from surestep.rules.tracing import Program, trace
+from surestep.state.formats import Buffer, Format, SlotFormat
 
 Addresses = NDArray[np.int64]
-"""One row for each span: the weight, the gradient, then the format's `keys`."""
+"""One row for each span: the weight, the gradient, the step counter, then the format's buffers."""
 
 WEIGHT, GRAD, STEP, FIRST_BUFFER = range(4)
-
-# The columns of the hyperparameter table. Each optimizer gives 5 and 6 its own meaning.
-LR, BETA1, BETA2, EPS, WEIGHT_DECAY = range(5)
-MAXIMIZE, DECOUPLED = 5, 6
-ALPHA = 5
-GRAD_SCALE = 7
-"""The factor that clips the gradients. The Triton kernels skip a step if it is NaN."""
-UNCLIPPED = 1.0
-HYPER_COLUMNS = 8
 
 
 @dataclass(frozen=True)
 class Variant:
     """All that a kernel is specialised on. The dtypes are real, also for complex weights."""
 
+    rule: Rule
     format: Format
     weight_dtype: torch.dtype
     grad_dtype: torch.dtype
     stochastic: bool
     """Whether 16-bit weights without a residual are rounded stochastically, not to nearest."""
-    has_l2: bool = False
-    """Whether weight decay may join the gradient. A CPU kernel without that is faster."""
 
     @property
     def compute_dtype(self) -> torch.dtype:
         return torch.float64 if self.weight_dtype == torch.float64 else torch.float32
+
+    @property
+    def is_elementwise(self) -> bool:
+        return isinstance(self.rule, ElementwiseRule)
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The narrowest arithmetic. MicroAdam's direction is fp32, even for fp64 weights."""
+        return self.compute_dtype if self.is_elementwise else torch.float32
+
+    @property
+    def program(self) -> Program:
+        assert isinstance(self.rule, ElementwiseRule)
+        assert isinstance(self.format, SlotFormat)
+        return trace(self.rule, self.format.bits)
 
     @cached_property
     def streams(self) -> dict[int, Buffer]:
@@ -81,7 +88,7 @@ class Hyper:
         """Tensors that stand in for `values[row, column]`."""
 
     def scaled(self, scale: Tensor) -> "Hyper":
-        """Return the same with every group's GRAD_SCALE set."""
+        """Return the same with every group's GRAD_SCALE set. Triton's kernels skip if it is NaN."""
         if not scale.is_cpu:
             cells = [(group, GRAD_SCALE) for group in range(len(self.values))]
             return Hyper(self.values, self.remote | dict.fromkeys(cells, scale))

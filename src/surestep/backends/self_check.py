@@ -4,27 +4,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surestep.backends import portable
-from surestep.backends.contract import GRAD, LR, STEP, Hyper, Kernel, Span, Variant
-from surestep.state.formats import RESIDUAL, AdamFormat, MicroFormat
+from surestep.backends import comparison, portable
+from surestep.backends.contract import STEP, Hyper, Kernel, Span, UnavailableError, Variant
 
-# A whole tile and a partial one, with every hyperparameter large enough to show.
+FAILED = "disagrees with the portable backend"
+
+# A whole tile and a partial one.
 _SPAN = Span(length=2048 + 165, group=0, noise_key=12345, noise_block=7, is_last=True)
-# Adam maximizes, and takes half of its decay as L2 and half decoupled.
-_HYPER = {
-    AdamFormat: [0.25, 0.75, 0.875, 0.125, 0.5, 1.0, 0.5, 0.75],
-    MicroFormat: [0.25, 0.75, 0.875, 0.125, 0.5, 0.25, 0.0, 0.75],
-}
 _NORM_LENGTH = 8192 + 165
-_WARM_STEPS = 2
-_MISMATCHES_ALLOWED = 0.01
-"""Rounding is discontinuous, so one different last bit can change a code."""
+_GRAD_SCALE_AND_SIGN = 0.79, -1.0
 
 
-def compare(kernel: Kernel, variant: Variant, device: torch.device) -> str | None:
+def require_agreement(kernel: Kernel, variant: Variant, device: torch.device, name: str) -> None:
+    """Raise UnavailableError unless the kernel agrees. `name` is that of its compiler."""
+    if difference := _compare_step(kernel, variant, device) or _compare_norm(
+        kernel, variant, device
+    ):
+        raise UnavailableError(
+            f"the {name} kernel {FAILED} on {device} ({difference}); try another version of "
+            f"{name}, and please report it"
+        )
+
+
+def _compare_step(kernel: Kernel, variant: Variant, device: torch.device) -> str | None:
     """Take one step with each from the same state, and return what differs, if anything."""
     block, generator = variant.format.block, torch.Generator().manual_seed(0)
-    blocks, hyper = -(-_SPAN.length // block), np.array([_HYPER[type(variant.format)]])
+    values = comparison.probe_values(type(variant.rule)).values()
+    blocks, hyper = -(-_SPAN.length // block), np.array([[*_GRAD_SCALE_AND_SIGN, *values]])
     lengths = {
         stream.key: stream.length(_SPAN.length, block) for stream in variant.streams.values()
     }
@@ -41,35 +47,31 @@ def compare(kernel: Kernel, variant: Variant, device: torch.device) -> str | Non
     def random() -> Tensor:
         return torch.randn(_SPAN.length, generator=generator, dtype=torch.float32, device="cpu")
 
-    after = {"weight": random()}
-    for step in range(_WARM_STEPS + 1):
-        arrays = padded({**after, "grad": random()})
+    after: dict[str, Tensor] = {}
+    for step in range(comparison.WARM_STEPS + 1):
+        arrays = padded({**after, "weight": comparison.probe_weights(random()), "grad": random()})
         before = {key: array.view(-1)[: lengths[key]].clone() for key, array in arrays.items()}
         counts = torch.tensor([step], dtype=torch.float32, device="cpu")
         portable.update(variant, [_SPAN], arrays, counts, torch.from_numpy(hyper))
-        after = {key: array.reshape(-1)[: lengths[key]] for key, array in arrays.items()}
+        after = {
+            key: array.reshape(-1)[: lengths[key]].to(before[key].dtype)
+            for key, array in arrays.items()
+        }
+    after["step"] = counts + 1
 
-    tensors = {column: before[s.key].to(device) for column, s in variant.streams.items()}
-    tensors[STEP] = counts.to(device)
-    addresses = np.array([[tensors[column].data_ptr() for column in sorted(tensors)]], np.int64)
-    lr = torch.tensor(hyper[0, LR], dtype=torch.float32, device=device)
-    hyper[0, LR] = 0.0
-    kernel.bind([_SPAN])(addresses, Hyper(hyper, {(0, LR): lr}))
-
-    if tensors[STEP].item() != _WARM_STEPS + 1:
-        return "the step counter is wrong"
-    for column, stream in variant.streams.items():
-        actual, expected = tensors[column].cpu().double(), after[stream.key].double()
-        slack = 1 if stream.key == RESIDUAL else 1e-5
-        wrong = 1 - actual.isclose(expected, rtol=1e-5, atol=slack).double().mean().item()
-        is_exact = column == GRAD or stream.real_dtype.itemsize >= 4
-        if wrong > (0 if is_exact else max(_MISMATCHES_ALLOWED, 1.5 / len(actual))):
-            return f"{wrong:.0%} of '{stream.key}' is wrong"
-    return _compare_norm(kernel, variant, device)
+    actual = {key: tensor.to(device) for key, tensor in (before | {"step": counts}).items()}
+    keys = {column: stream.key for column, stream in variant.streams.items()} | {STEP: "step"}
+    addresses = np.array([[actual[keys[column]].data_ptr() for column in sorted(keys)]], np.int64)
+    # The last hyperparameter comes as a tensor, to try that route too.
+    last = hyper.shape[1] - 1
+    remote = torch.tensor(hyper[0, last], dtype=torch.float64, device=device)
+    hyper[0, last] = 0.0
+    kernel.bind([_SPAN])(addresses, Hyper(hyper, {(0, last): remote}))
+    return comparison.first_difference(actual, after, variant.precision)
 
 
 def _compare_norm(kernel: Kernel, variant: Variant, device: torch.device) -> str | None:
-    grad = torch.linspace(-2, 1, _NORM_LENGTH, device="cpu").to(variant.grad_dtype)
+    grad = torch.linspace(-2, 1, _NORM_LENGTH, dtype=variant.grad_dtype, device="cpu")
     on_device = grad.to(device)
     measure = kernel.bind_norm([_SPAN._replace(length=_NORM_LENGTH)])
     actual = measure(np.array([on_device.data_ptr()], np.int64)).cpu()

@@ -34,7 +34,7 @@ _STYLES = dict.fromkeys(FAILURES, "bold red") | {
 _FAILURES_SHOWN = 5
 _INDENT = 14
 _WRONG_TARGET = (
-    "Numba is set to generate instructions that this CPU lacks, so a step would crash. "
+    "LLVM is set to generate instructions that this CPU lacks, so a step would crash. "
     "Unset NUMBA_CPU_NAME and NUMBA_CPU_FEATURES."
 )
 
@@ -66,7 +66,9 @@ class Threads:
 class Findings:
     ok: bool
     versions: dict[str, str | None]
-    numba: toolchain.Numba
+    llvm: toolchain.Llvm
+    numba: toolchain.Llvm
+    """The same, under the key that it had first."""
     triton: toolchain.Triton
     threads: Threads
     devices: list[Device]
@@ -100,7 +102,7 @@ def _versions() -> dict[str, str | None]:
 
 
 def _threads() -> Threads:
-    from surestep.backends.numba import threads
+    from surestep.backends.llvm import threads
 
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return Threads(torch.get_num_threads(), usable, threads.describe())
@@ -125,20 +127,20 @@ def examine(devices: list[torch.device]) -> Findings:
     with console.progress() as progress, contextlib.redirect_stdout(sys.stderr):
         task = progress.add_task("loading the compilers", total=len(devices) * len(cases))
         progress.refresh()
-        numba, triton = toolchain.numba(), toolchain.triton()
+        llvm, triton = toolchain.llvm(), toolchain.triton()
         for device in devices:
             results = []
             for case in cases:
                 label = f"{device}: {case.optimizer}, {case.state}"
                 progress.update(task, description=f"{label:<26}", refresh=True)
-                if device.type == "cpu" and not numba.cpu_runs_its_code:
+                if device.type == "cpu" and not llvm.cpu_runs_its_code:
                     results.append(case.result("error", detail=_WRONG_TARGET))
                 else:
                     results.append(checks.run(case, device))
                 progress.advance(task)
             reports.append(_summarise(device, results))
     ok = not any(check.status in FAILURES for report in reports for check in report.checks)
-    return Findings(ok, _versions(), numba, triton, _threads(), reports)
+    return Findings(ok, _versions(), llvm, llvm, triton, _threads(), reports)
 
 
 def _print_section(output: Console, heading: str, facts: Iterator[Fact]) -> None:
@@ -158,8 +160,8 @@ def _software(findings: Findings) -> Iterator[Fact]:
     yield "Python", f"{versions['python']} on {versions['platform']}"
     yield "torch", ", built for ".join([str(versions["torch"]), *builds])
     yield "NumPy", str(versions["numpy"])
-    tools: dict[str, toolchain.Numba | toolchain.Triton] = {
-        "Numba": findings.numba,
+    tools: dict[str, toolchain.Llvm | toolchain.Triton] = {
+        "llvmlite": findings.llvm,
         "Triton": triton,
     }
     for name, tool in tools.items():
@@ -205,10 +207,10 @@ def _device(findings: Findings, report: Device) -> Iterator[Fact]:
         style = "yellow" if backend.name == "portable" else ""
         yield "backend", Text(f"{backend.name}{share}: {backend.reason}", style)
     if report.device == "cpu":
-        threads, bits = findings.threads, findings.numba.vector_bits
+        threads, bits = findings.threads, findings.llvm.vector_bits
         if bits:
-            yield "vectors", f"{bits} bits in Numba's code"
-        runtime = "" if findings.numba.problem else f", on {threads.runtime}"
+            yield "vectors", f"{bits} bits in the kernels"
+        runtime = "" if findings.llvm.problem else f", on {threads.runtime}"
         yield "threads", f"{threads.count} of {threads.logical_cpus} logical CPUs{runtime}"
     for optimizer in dict.fromkeys(check.optimizer for check in report.checks):
         yield optimizer, _verdict([c for c in report.checks if c.optimizer == optimizer])

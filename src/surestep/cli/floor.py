@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surestep.backends.contract import HYPER_COLUMNS, Hyper, Span, Variant
-from surestep.state.formats import adam_format
+from surestep.backends.contract import Hyper, Span, Variant
+from surestep.rules.adam import Adam
+from surestep.state.formats import slot_format
 
 _TENSORS_READ_AND_WRITTEN = 7
 """The streaming loop reads four tensors and writes three of them, as Adam does."""
@@ -33,14 +34,15 @@ def streaming_loop(params: list[Tensor]) -> tuple[Callable[[], object], int]:
         target = torch.empty_like(source)
         return lambda: target.copy_(source), 2 * source.nbytes
 
-    from surestep.backends.numba import kernel, stream
+    from surestep.backends.llvm import kernel, stream
 
-    form = adam_format(torch.float32, 0, 32, "nearest", amsgrad=False)
-    variant = Variant(form, torch.float32, torch.float32, stochastic=False)
+    rule = Adam(amsgrad=False, decoupled_weight_decay=True)
+    form = slot_format(rule.slots, torch.float32, 0, 32, "nearest")
+    variant = Variant(rule, form, torch.float32, torch.float32, stochastic=False)
     launch = kernel.Kernel(variant, stream.update).bind([Span(n, 0, 0, 0, True) for n in sizes])
     tensors = [[torch.zeros(size) for size in (n, n, 1, n, n)] for n in sizes]
     addresses = np.array([[tensor.data_ptr() for tensor in row] for row in tensors], np.int64)
-    hyper = Hyper(np.zeros((1, HYPER_COLUMNS)), {})
+    hyper = Hyper(np.zeros((1, rule.width())), {})
 
     def run(keep_alive: object = tensors) -> None:
         launch(addresses, hyper)

@@ -1,4 +1,4 @@
-"""What Numba and Triton have to work with here. Either may be missing or broken."""
+"""What LLVM and Triton have to work with here. Either may be missing or broken."""
 
 import importlib
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Numba:
+class Llvm:
     version: str | None = None
     problem: str | None = None
     vector_bits: int | None = None
@@ -32,8 +32,8 @@ def _problem(package: str, error: Exception) -> str:
 
 def _probe_assembly() -> tuple[str, int]:
     """Compile a square root of one vector, never to be run. Return its assembly and its bits."""
-    from surestep.backends.numba.compiler import Compiled
-    from surestep.backends.numba.simd import F32, LANES, Array, Function
+    from surestep.backends.llvm.compiler import Compiled
+    from surestep.backends.llvm.simd import F32, LANES, Array, Function
 
     def emit(function: Function) -> None:
         array = Array.at(function.argument, F32)
@@ -49,17 +49,17 @@ def _cpu_has_registers_of(assembly: str) -> bool:
     return all(binding.get_host_cpu_features().get(name) for name in needs)
 
 
-def numba() -> Numba:
+def llvm() -> Llvm:
     version = None
     try:
-        version = importlib.import_module("numba").__version__
-        # The CPU's flags would not do: Numba's settings and its own rules narrow the target.
+        version = importlib.import_module("llvmlite").__version__
+        # The CPU's flags would not do: environment variables may overrule the target.
         assembly, bits = _probe_assembly()
         parts = len(re.findall(r"^\s+\w*sqrt", assembly, re.MULTILINE))
         width = bits // parts if parts else None
-        return Numba(version, None, width, _cpu_has_registers_of(assembly))
+        return Llvm(version, None, width, _cpu_has_registers_of(assembly))
     except Exception as error:
-        return Numba(version, _problem("numba", error))
+        return Llvm(version, _problem("llvmlite", error))
 
 
 def triton() -> Triton:

@@ -1,25 +1,20 @@
-"""Adam and AdamW. The update rule itself is in `backends/portable/adam.py`."""
+"""Adam and AdamW. The update rule itself is in `rules/adam.py`."""
 
 import inspect
-from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from surestep.backends.contract import UNCLIPPED
-from surestep.optimizers import hyperparameters
-from surestep.optimizers.base import FusedOptimizer, Params
+from surestep.optimizers.base import Params
+from surestep.optimizers.elementwise import ElementwiseOptimizer
 from surestep.optimizers.options import Backend, Group, Options, WeightRounding
-from surestep.state.formats import Format, adam_format
-from surestep.state.moments import AdamKeeper
+from surestep.rules import adam
 
-_FLAGS = ("amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused")
 _DECOUPLED = "decoupled_weight_decay"
 _TORCH_HAS_DECOUPLED = _DECOUPLED in inspect.signature(torch.optim.Adam).parameters
 
 
-class Adam(FusedOptimizer):
+class Adam(ElementwiseOptimizer):
     """A fused replacement for `torch.optim.Adam`, with optional 16, 8 or 4-bit state.
 
     Args:
@@ -52,8 +47,9 @@ class Adam(FusedOptimizer):
         tensor([0.7500, 0.7500])
     """
 
-    _keeper = AdamKeeper()
-    _columns = hyperparameters.COMMON
+    _rule_type = adam.Adam
+    _telltale_keys = frozenset(["amsgrad"])
+    _doctor_variants = ({"amsgrad": True},)
     _decouples = False
     """What a group without the key `decoupled_weight_decay` does."""
 
@@ -80,7 +76,7 @@ class Adam(FusedOptimizer):
     ) -> None:
         defaults = {
             "lr": lr,
-            "betas": tuple(betas) if isinstance(betas, list) else betas,
+            "betas": betas,
             "eps": eps,
             "weight_decay": weight_decay,
             "amsgrad": amsgrad,
@@ -94,37 +90,17 @@ class Adam(FusedOptimizer):
         # One key more than torch's, before 2.7, would break distributed checkpoints from torch.
         if not _TORCH_HAS_DECOUPLED and decoupled_weight_decay == self._decouples:
             del defaults[_DECOUPLED]
-        own = Options(backend, state_bits, weight_rounding, seed)
-        super().__init__(params, defaults, own, max_grad_norm)
+        options = Options(backend, state_bits, weight_rounding, seed)
+        super().__init__(params, defaults, options, max_grad_norm)
 
-    def _row(self, group: Group) -> tuple[Any, ...]:
-        return (
-            *hyperparameters.common_values(group),
-            1.0 if group["maximize"] else 0.0,
-            0.0 if self._has_l2(group) else 1.0,
-            UNCLIPPED,
-        )
-
-    def _structure(self, group: Group, own: Options) -> Hashable:
-        if group["differentiable"]:
-            raise ValueError(
-                "differentiable=True is not supported, since autograd cannot see into a fused "
-                "kernel. Use torch.optim to differentiate through a step."
-            )
-        return bool(group["amsgrad"]), self._has_l2(group)
-
-    def _has_l2(self, group: Group) -> bool:
-        return not group.get(_DECOUPLED, self._decouples)
-
-    def _format(self, param: Tensor, group: Group, own: Options) -> Format:
-        amsgrad = bool(group["amsgrad"])
-        return adam_format(param.dtype, param.numel(), own.state_bits, own.weight_rounding, amsgrad)
+    def _flags(self, group: Group) -> tuple[bool, ...]:
+        return bool(group["amsgrad"]), bool(group.get(_DECOUPLED, self._decouples))
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:
         if "k_init" in saved:
             raise ValueError("it is MicroAdam's. Load it into surestep.MicroAdam.")
-        # Older versions of torch save fewer keys.
-        return {key: live[key] for key in (*_FLAGS, _DECOUPLED) if key in live} | saved
+        kept = {_DECOUPLED: live[_DECOUPLED]} if _DECOUPLED in live else {}
+        return kept | super()._loaded_group(saved, live)
 
 
 class AdamW(Adam):
@@ -138,8 +114,8 @@ class AdamW(Adam):
         >>> optimizer = surestep.AdamW(model.parameters(), state_bits=8)
         >>> model(torch.ones(64, dtype=torch.bfloat16)).sum().backward()
         >>> optimizer.step()
-        >>> optimizer.state[model.weight]["exp_avg"].dtype
-        torch.uint8
+        >>> surestep.describe(optimizer).parameters[0].format
+        '8-bit'
     """
 
     _decouples = True

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import asdict
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
+from operator import attrgetter
 from typing import Any, ClassVar, overload
 
 import torch
@@ -12,17 +13,23 @@ from torch.optim import Optimizer
 
 from surestep._torch_private import hidden_from_dynamo, is_called_by_zero
 from surestep.backends.contract import Hyper
-from surestep.optimizers import checkpoint, hazards, hyperparameters, options
-from surestep.optimizers.checkpoint import StateDict
+from surestep.optimizers import hazards, hyperparameters, loading, saving
 from surestep.optimizers.clipping import Clipper, Limit
-from surestep.optimizers.options import Group, Options, OptionTable
-from surestep.optimizers.tensor_links import TensorLinks, detach_values
-from surestep.planning import slots
+from surestep.optimizers.group_table import GroupTable, Settings
+from surestep.optimizers.options import NAMES, Group, Options, remove_from
+from surestep.optimizers.plain import plain
+from surestep.optimizers.saving import StateDict
+from surestep.optimizers.tensor_links import TensorLinks
+from surestep.planning.parameters import Request, warn_of_lost_sharing
 from surestep.planning.planner import Planner
+from surestep.planning.shards import local
+from surestep.rules.declarations import Rule
 from surestep.state.formats import Format
 from surestep.state.keeper import Entry, Keeper
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
+
+_options_of: Callable[[Settings], Options] = attrgetter("options")
 
 
 def all_params(groups: list[Group]) -> list[Tensor]:
@@ -30,46 +37,45 @@ def all_params(groups: list[Group]) -> list[Tensor]:
 
 
 class FusedOptimizer(Optimizer):
-    """A subclass supplies the meaning of its groups' keys, and a format for each parameter."""
+    """A subclass supplies its rule, and a format for each parameter."""
 
+    _rule_type: ClassVar[type[Rule]]
     _keeper: ClassVar[Keeper]
-    _columns: ClassVar[tuple[hyperparameters.Column, ...]]
+    _telltale_keys: ClassVar[frozenset[str]] = frozenset()
+    """Group keys without which a checkpoint that has more state is taken for a relative's."""
 
-    def _row(self, group: Group) -> tuple[Any, ...]:
-        """Return the group's row of the hyperparameter table."""
+    def _structure(self, group: Group, options: Options) -> Hashable:
+        """Check and return all of a group's keys on which `_rule` and `_format` depend."""
         raise NotImplementedError
 
-    def _structure(self, group: Group, own: Options) -> Hashable:
-        """Check and return the group's settings that decide the format of its state."""
-        raise NotImplementedError
+    def _rule(self, group: Group) -> Rule:
+        return self._rule_type()
 
-    def _format(self, param: Tensor, group: Group, own: Options) -> Format:
+    def _format(self, param: Tensor, rule: Rule, group: Group, options: Options) -> Format:
         raise NotImplementedError
-
-    def _has_l2(self, group: Group) -> bool:
-        """Say whether decay joins the gradient. `_structure` must cover what this depends on."""
-        return False
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:
         """Return the group that a checkpoint's group becomes, or raise ValueError."""
         raise NotImplementedError
 
-    def __init__(self, params: Params, defaults: Group, own: Options, limit: Limit) -> None:
-        self._check_group(defaults, own)
-        detach_values(defaults)
-        self._start(own, is_called_by_zero())
+    def __init__(self, params: Params, defaults: Group, options: Options, limit: Limit) -> None:
+        self._start(options, is_called_by_zero())
+        defaults = _with_plain_values(defaults, defaults)
+        self._check_group(defaults, options)
+        self._links.detach_values(defaults)
         self._clipper.set_limit(limit, [])
         super().__init__(params, defaults)
 
     def _start(self, default: Options, under_zero: bool) -> None:
         # These are changed in place and never rebound, since Lightning steps through a proxy.
-        self._options = OptionTable(default)
-        self._links = TensorLinks()
-        self._reader = hyperparameters.Reader(self._columns)
+        self._table = GroupTable(default)
+        self._links = TensorLinks(self._rule_type.hyperparameters)
+        self._reader = hyperparameters.Reader(self._rule_type)
         self._planner = Planner(self._keeper)
         self._clipper = Clipper(under_zero)
         self._in_backward: list[hazards.Hooks] = []
         """The handle of `step_in_backward`, while that is on."""
+        self._load = loading.Progress()
 
     @property
     def max_grad_norm(self) -> Limit:
@@ -92,29 +98,31 @@ class FusedOptimizer(Optimizer):
         """How many steps a non-finite norm has skipped. Reading it waits for the device."""
         return int(self._clipper.skipped)
 
-    def _check_group(self, group: Group, own: Options, scheduled: bool = False) -> None:
-        hyperparameters.check(self._columns, self._row(group), scheduled)
-        self._structure(group, own)
+    def _check_group(self, group: Group, options: Options, scheduled: bool = False) -> None:
+        self._reader.check(group, scheduled)
+        self._structure(group, options)
 
     @hidden_from_dynamo
     def add_param_group(self, param_group: Group) -> None:
         """Add a group as torch does. It may also set this optimizer's own options."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        known = self._options.read(self.param_groups)
-        own = self._options.default.with_overrides(param_group)
-        self._check_group({**self.defaults, **param_group}, own)
+        self._table.read(self.param_groups)
+        options = self._table.default.with_overrides(param_group)
+        values = _with_plain_values(param_group, self.defaults)
+        self._check_group(self.defaults | values, options)
+        param_group.update(values)
         listed = param_group["params"]
         if not isinstance(listed, Tensor | set):
             listed = param_group["params"] = list(listed)
         params = [listed] if isinstance(listed, Tensor) else list(map(_unnamed, listed))
         _refuse_duplicates(params)
         self._clipper.check([param_group], params)
-        if not options.NAMES.isdisjoint(param_group):
+        if not NAMES.isdisjoint(param_group):
             # The options are about to be taken out, and the caller may use this dict again.
             param_group = dict(param_group)
         super().add_param_group(param_group)
-        self._options.assign(self.param_groups, [*known, own])
+        self._table.add(param_group, options)
         self._links.add(param_group)
         hazards.take_over(params)
 
@@ -130,7 +138,11 @@ class FusedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update()
+        try:
+            self._update()
+        finally:
+            for hooks in self._in_backward:
+                hooks._release_signals()
         return loss
 
     # The kernel is already fused. Hidden from Dynamo, a changing lr cannot cause a recompile.
@@ -139,25 +151,26 @@ class FusedOptimizer(Optimizer):
         groups, params, clipper = self.param_groups, all_params(self.param_groups), self._clipper
         with torch.no_grad():
             clipper.check(groups, params)
-            own, hyper, structures = self._read_groups()
+            settings, hyper, structures = self._read_groups()
             for hooks in self._in_backward:
                 hooks._finish_step(params, hyper.values)
             self._planner.step(
                 params,
                 self.state,
                 hyper,
-                [*(len(group["params"]) for group in groups), *own, *structures],
-                lambda chosen: self._requests(groups, own, chosen),
+                [*(len(group["params"]) for group in groups), *settings, *structures],
+                lambda chosen: self._requests(groups, settings, chosen),
                 None if clipper.limit is None else clipper.scale,
             )
 
-    def _read_groups(self) -> tuple[list[Options], Hyper, list[Hashable]]:
+    def _read_groups(self) -> tuple[list[Settings], Hyper, list[Hashable]]:
         """Check and return what the groups ask of a step that starts now."""
+        self._load.require_finished()
         groups = self.param_groups
-        own = self._options.read(groups)
+        settings = self._table.read(groups)
         self._links.propagate()
-        hyper = self._reader.read(map(self._row, groups))
-        return own, hyper, list(map(self._structure, groups, own))
+        hyper = self._reader.read(groups)
+        return settings, hyper, list(map(self._structure, groups, map(_options_of, settings)))
 
     @hidden_from_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -171,33 +184,32 @@ class FusedOptimizer(Optimizer):
                 (grad.requires_grad_(False) if grad.is_leaf else grad.detach_()).zero_()
 
     def _requests(
-        self, groups: list[Group], own: list[Options], chosen: Iterable[bool] | None = None
-    ) -> list[slots.Request]:
+        self, groups: list[Group], settings: list[Settings], chosen: Iterable[bool] | None = None
+    ) -> list[Request]:
         """Describe the chosen parameters, or all of them."""
         _refuse_duplicates(all_params(groups))
         places = [(g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))]
-        requests = []
-        for position, ((g, i), is_chosen) in enumerate(zip(places, chosen or repeat(True))):
-            if not is_chosen:
-                continue
-            group, param = groups[g], groups[g]["params"][i]
+        rules, requests = list(map(self._rule, groups)), []
+        for g, i in compress(places, chosen or repeat(True)):
+            group, param, (options, start) = groups[g], groups[g]["params"][i], settings[g]
             names = group.get("param_names", ())
             label = f"parameter '{names[i]}'" if i < len(names) else f"parameter {i} of group {g}"
-            form = self._format(param, group, own[g])
-            how = own[g].backend, own[g].weight_rounding, own[g].seed, self._has_l2(group)
-            requests.append(slots.Request(param, label, g, position, form, *how))
+            form = self._format(param, rules[g], group, options)
+            how = options.backend, options.weight_rounding, options.seed
+            requests.append(Request(param, label, g, start + i, rules[g], form, *how))
         return requests
 
     @hidden_from_dynamo
     def state_dict(self) -> StateDict:
         """Return the state as torch does, in a form that does not depend on the backend."""
-        own = self._options.read(self.param_groups)
+        self._load.require_finished()
+        settings = self._table.read(self.param_groups)
         self._links.propagate()
 
         def to_saved_form(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
             with torch.no_grad():
-                requests = self._requests(self.param_groups, own)
-                return checkpoint.save(state_dict, requests, self._keeper)
+                requests = self._requests(self.param_groups, settings)
+                return saving.save(state_dict, requests, self._keeper)
 
         # As the first hook, so that the user's hooks see the saved form.
         with self.register_state_dict_post_hook(to_saved_form, prepend=True):
@@ -211,32 +223,39 @@ class FusedOptimizer(Optimizer):
         `seed` stay as they are, and the state is converted to suit them.
         """
         if not isinstance(state_dict, dict):
-            raise checkpoint.refusal(f"it is a {type(state_dict).__name__}, not a dict.")
+            raise loading.refusal(f"it is a {type(state_dict).__name__}, not a dict.")
         old_groups: list[Group] = []
-        own: list[Options] = []
-        entries: list[tuple[slots.Request, Entry]] = []
+        settings: list[Settings] = []
+        entries: list[tuple[Request, Entry]] = []
 
         # torch would cast the state to the weights' dtypes. So it is taken out after the user's
         # pre-hooks, and put in before their post-hooks, when the old state has been freed.
         def take_out(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
             old_groups.extend(self.param_groups)
-            own.extend(self._options.read(old_groups))
-            groups = self._checked_groups(state_dict, own)
+            settings.extend(self._table.read(old_groups))
+            groups = self._checked_groups(state_dict, settings)
             live = [{**new, **_members(old)} for new, old in zip(groups, old_groups)]
+            is_ours = all(self._telltale_keys <= g.keys() for g in state_dict["param_groups"])
             with torch.no_grad():
-                requests = self._requests(live, own)
-                found, others = checkpoint.checked_entries(state_dict, requests, self._keeper)
+                requests = self._requests(live, settings)
+                found, others = loading.checked_entries(state_dict, requests, self._keeper, is_ours)
             entries.extend(found)
+            for request in requests:
+                entry = self.state.get(request.param, {})
+                warn_of_lost_sharing(request.label, entry, self._keeper.keys)
+            self._load.is_finished = False
             return {**state_dict, "state": others, "param_groups": groups}
 
         def put_in(optimizer: Optimizer) -> None:
-            self._options.assign(self.param_groups, own)
-            for hooks in self._in_backward:
-                hooks._abandon_step()
+            for group, (options, start) in zip(self.param_groups, settings):
+                self._table.add(group, options, start)
             with torch.no_grad():
                 self._links.follow_load(old_groups, self.param_groups)
                 for request, entry in entries:
-                    self.state[request.param] = slots.make_state(request, entry, self._keeper)
+                    self.state[request.param] = loading.live_entry(request, entry, self._keeper)
+            self._load.is_finished = True
+            for hooks in self._in_backward:
+                hooks._abandon_step()
 
         with (
             self.register_load_state_dict_pre_hook(take_out),
@@ -244,33 +263,38 @@ class FusedOptimizer(Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _checked_groups(self, state_dict: StateDict, own: list[Options]) -> list[Group]:
-        checkpoint.check_structure(state_dict, self.param_groups)
-        groups = []
-        for saved, live, own_options in zip(state_dict["param_groups"], self.param_groups, own):
+    def _checked_groups(self, state_dict: StateDict, settings: list[Settings]) -> list[Group]:
+        loading.check_structure(state_dict, self.param_groups)
+        groups, needed = [], {each.key for each in self._rule_type.hyperparameters}
+        for saved, live, (options, _) in zip(
+            state_dict["param_groups"], self.param_groups, settings
+        ):
             try:
-                if missing := {"lr", "betas", "eps", "weight_decay"} - saved.keys():
+                loading.check_values(saved, self.defaults)
+                group = self._loaded_group(saved, live)
+                if missing := needed - saved.keys():
                     raise ValueError(
                         f"a group lacks {sorted(missing)}, so it is another optimizer's."
                     )
-                checkpoint.check_values(saved, self.defaults)
-                group = self._loaded_group(saved, live)
-                check = partial(self._check_group, own=own_options, scheduled=True)
+                check = partial(self._check_group, options=options, scheduled=True)
                 check(group)
+                group |= _with_plain_values(group, self.defaults)
                 self._links.check_load(live, group, check)
                 self._clipper.check([group], [])
             except ValueError as error:
-                raise checkpoint.refusal(str(error)) from None
-            options.remove_from(group)
-            detach_values(group)
+                raise loading.refusal(str(error)) from None
+            remove_from(group)
+            self._links.detach_values(group)
             groups.append(group)
         return groups
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain data only, so that a pickle does not depend on the names of private classes.
-        own = [self._options.default, *self._options.read(self.param_groups)]
+        self._load.require_finished()
+        settings = self._table.read(self.param_groups)
         extra = {
-            "options": list(map(asdict, own)),
+            "options": list(map(asdict, [self._table.default, *map(_options_of, settings)])),
+            "starts": [each.start for each in settings],
             "links": self._links.export(),
             "clipping": dict(vars(self._clipper), skipped=self._clipper.skipped.clone()),
         }
@@ -280,12 +304,19 @@ class FusedOptimizer(Optimizer):
         state = dict(state)
         extra = state.pop("surestep", None)
         super().__setstate__(state)
-        if extra is not None:
-            default, *own = (Options(**fields) for fields in extra["options"])
-            self._start(default, under_zero=False)
-            vars(self._clipper).update(extra.get("clipping", {}))
-            self._options.assign(self.param_groups, own)
-            self._links.restore(extra["links"])
+        if extra is None:
+            return
+        default, *options = (Options(**fields) for fields in extra["options"])
+        self._start(default, under_zero=False)
+        vars(self._clipper).update(extra.get("clipping", {}))
+        for arguments in zip(self.param_groups, options, extra.get("starts", repeat(None))):
+            self._table.add(*arguments)
+        self._links.restore(extra["links"])
+        for param, entry in self.state.items():
+            if isinstance(param, Tensor):
+                entry.update(upgraded := self._keeper.upgraded(entry, tuple(local(param).shape)))
+                for key in entry.keys() - upgraded.keys():
+                    del entry[key]
 
 
 def require_ours(optimizer: Optimizer, caller: str) -> FusedOptimizer:
@@ -295,6 +326,12 @@ def require_ours(optimizer: Optimizer, caller: str) -> FusedOptimizer:
             "If a library has wrapped yours, pass the one inside."
         )
     return optimizer
+
+
+def _with_plain_values(group: Group, defaults: Group) -> Group:
+    """Return the group's values for the optimizer's keys, as plain numbers, tuples and tensors."""
+    values = {key: plain(group[key]) for key in defaults if key in group}
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
 
 
 def _unnamed(param: Any) -> Any:

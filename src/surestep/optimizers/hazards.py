@@ -1,6 +1,6 @@
 """Detect what would make stepping in the backward pass train wrongly.
 
-DDP, GradScaler and trainers leave no mark on a parameter or on an optimizer, so the garbage
+DDP and trainers leave no mark on a parameter or on an optimizer, so the garbage
 collector is asked for their instances. That takes a moment, and is done only at the start.
 """
 
@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from surestep._torch_private import has_scaled, is_fsdp1_shard
+from surestep._torch_private import is_fsdp1_shard
+from surestep.optimizers import loss_scaling
 
 CLIPPING = (
     "max_grad_norm and step_in_backward cannot be combined: the global norm is known only after "
@@ -45,8 +46,21 @@ class Hooks(Protocol):
 
     def _abandon_step(self) -> None: ...
 
+    def _release_signals(self) -> None: ...
+
 
 ACTIVE: "weakref.WeakSet[Hooks]" = weakref.WeakSet()
+
+
+def activate(hooks: Hooks) -> None:
+    ACTIVE.add(hooks)
+    loss_scaling.start_watching()
+
+
+def deactivate(hooks: Hooks) -> None:
+    ACTIVE.discard(hooks)
+    if not ACTIVE:
+        loss_scaling.stop_watching()
 
 
 def hooks_on(params: list[Tensor]) -> list[Hooks]:
@@ -116,23 +130,17 @@ def _refuse_a_trainers_clipping(params: list[Tensor]) -> None:
                     )
 
 
-def watch(has_stepped: bool) -> Callable[[list[Tensor]], None]:
-    """Return a check for the first backward pass, of what has been set up by then."""
-    # A scaler that was in use before this optimizer's first step serves another, or an earlier run.
-    scalers = [] if has_stepped else _instances(torch.amp.GradScaler)
-    others = weakref.WeakSet(filter(has_scaled, scalers))
+def check_first_pass(params: list[Tensor]) -> None:
+    """Check what has been set up between `step_in_backward` and the first backward pass."""
+    refuse_late_reduction(params)
+    _refuse_a_trainers_clipping(params)
 
-    def is_scaled() -> bool:
-        return any(has_scaled(s) and s not in others for s in _instances(torch.amp.GradScaler))
 
-    def check(params: list[Tensor]) -> None:
-        refuse_late_reduction(params)
-        _refuse_a_trainers_clipping(params)
-        if _persists(is_scaled):
-            raise ValueError(
-                "step_in_backward cannot be used with a GradScaler: the weights would be updated "
-                "with scaled gradients, and an overflow could not skip the step. Delete the scaler "
-                "and train in bf16, which needs none, or take ordinary steps."
-            )
-
-    return check
+def refuse_scaled_pass() -> None:
+    if loss_scaling.is_in_scaled_pass():
+        raise ValueError(
+            "step_in_backward cannot be used with a GradScaler: the weights would be updated "
+            "with scaled gradients, and an overflow could not skip the step. Train in bf16, which "
+            "needs no scaler, or take ordinary steps. If this loss is another optimizer's, run its "
+            "backward pass under `with handle.pause():`."
+        )

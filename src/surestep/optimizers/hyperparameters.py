@@ -1,58 +1,42 @@
 """Check the groups' numbers, floats or tensors, and put them in a table for the kernels."""
 
 import math
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surestep.backends.contract import HYPER_COLUMNS, Hyper
+from surestep.backends.contract import Hyper
 from surestep.optimizers.options import Group
-
-
-class Column(NamedTuple):
-    """A number that must be at least 0 and less than `limit`."""
-
-    name: str
-    complaint: str
-    limit: float = math.inf
-
-
-COMMON = (
-    Column("lr", "Invalid learning rate"),
-    Column("betas[0]", "Invalid beta parameter at index 0", 1.0),
-    Column("betas[1]", "Invalid beta parameter at index 1", 1.0),
-    Column("eps", "Invalid epsilon value"),
-    Column("weight_decay", "Invalid weight_decay value"),
-)
+from surestep.rules.declarations import FIRST_DECLARED, Hyperparameter, Rule
 
 _SCHEDULE_RESIDUE = 1e-9
 """A schedule that ends at zero may miss it by a rounding error, which must not end the run."""
 
 
-def common_values(group: Group) -> tuple[Any, ...]:
-    try:
-        beta1, beta2 = group["betas"]
-    except (TypeError, ValueError):
-        raise ValueError(f"Invalid betas: {group['betas']!r}. Use a pair of numbers.") from None
-    return group["lr"], beta1, beta2, group["eps"], group["weight_decay"]
+def _complaint(declared: Hyperparameter) -> str:
+    return f"Invalid {declared.noun or declared.label + ' value'}"
 
 
-def _check_kind(column: Column, value: object) -> None:
+def _check_kind(declared: Hyperparameter, value: object) -> None:
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(
-                f"Tensor {column.name} must be 1-element, but has shape {tuple(value.shape)}. "
+                f"Tensor {declared.label} must be 1-element, but has shape {tuple(value.shape)}. "
                 "Use parameter groups for different values."
             )
         if value.is_meta or value.is_complex():
-            raise ValueError(f"{column.complaint}: {value!r}. The tensor must hold a real number.")
+            raise ValueError(
+                f"{_complaint(declared)}: {value!r}. The tensor must hold a real number."
+            )
     elif not isinstance(value, Real):
-        raise ValueError(f"{column.complaint}: {value!r}. Use a number or a one-element tensor.")
+        raise ValueError(
+            f"{_complaint(declared)}: {value!r}. Use a number or a one-element tensor."
+        )
 
 
 def _as_float(value: Any) -> float:
@@ -63,42 +47,74 @@ def _as_float(value: Any) -> float:
         return math.inf
 
 
-def check(columns: Sequence[Column], values: Sequence[Any], scheduled: bool = False) -> None:
+def check(
+    columns: Sequence[Hyperparameter], values: Sequence[Any], scheduled: bool = False
+) -> None:
     """Raise ValueError for the first bad value. This waits for tensors on an accelerator."""
-    for column, value in zip(columns, values):
-        _check_kind(column, value)
+    for declared, value in zip(columns, values):
+        _check_kind(declared, value)
         number = value.item() if isinstance(value, Tensor) else value
-        lowest = -_SCHEDULE_RESIDUE if scheduled and column.name == "lr" else 0.0
-        if not lowest <= _as_float(number) < column.limit:
-            bound = "finite" if column.limit == math.inf else f"less than {column.limit:g}"
-            raise ValueError(
-                f"{column.complaint}: {number}. {column.name} must be at least 0 and {bound}."
-            )
+        lowest, highest, text = declared.range
+        slack = _SCHEDULE_RESIDUE if scheduled and declared.key == "lr" else 0.0
+        if not lowest - slack <= _as_float(number) <= highest:
+            raise ValueError(f"{_complaint(declared)}: {number}. {declared.label} must be {text}.")
+
+
+def _items(key: str, value: Any, count: int) -> tuple[Any, ...]:
+    try:
+        items = () if isinstance(value, Mapping | Set) else tuple(value)
+    except TypeError:
+        items = ()
+    if len(items) != count:
+        wanted = "a pair of" if count == 2 else f"a tuple of {count}"
+        raise ValueError(f"Invalid {key}: {value!r}. Use {wanted} numbers.")
+    return items
 
 
 class Reader:
     """Makes each step's table. Values on an accelerator are not read, and so not checked."""
 
-    def __init__(self, columns: Sequence[Column]) -> None:
-        self._columns = columns
-        self._limits = np.array([column.limit for column in columns])
-        self._last: tuple[list[float], NDArray[np.float64]] = [], np.empty((0, HYPER_COLUMNS))
+    def __init__(self, rule: type[Rule]) -> None:
+        self._columns, self._width = rule.hyperparameters, rule.width()
+        counts = Counter(each.key for each in self._columns if each.index is not None)
+        self._keys = list({each.key: counts[each.key] for each in self._columns}.items())
+        """Each key, with the length of its tuple, or 0 for a single number."""
+        self._lowest, self._highest = np.array([each.range[:2] for each in self._columns]).T
+        self._last: tuple[list[float], NDArray[np.float64]] = [], np.empty((0, self._width))
 
-    def read(self, rows: Iterable[tuple[Any, ...]]) -> Hyper:
-        flat, remote = list(chain.from_iterable(rows)), {}
+    def _cells(self, groups: list[Group]) -> list[Any]:
+        flat: list[Any] = []
+        for group in groups:
+            flat += 1.0, -1.0 if group.get("maximize") else 1.0
+            for key, count in self._keys:
+                value = group[key]
+                if not count:
+                    flat.append(value)
+                elif type(value) is tuple and len(value) == count:
+                    flat += value
+                else:
+                    flat += _items(key, value, count)
+        return flat
+
+    def check(self, group: Group, scheduled: bool) -> None:
+        check(self._columns, self._cells([group])[FIRST_DECLARED:], scheduled)
+
+    def read(self, groups: list[Group]) -> Hyper:
+        flat, remote = self._cells(groups), {}
         for index in [i for i, value in enumerate(flat) if type(value) is not float]:
             value = flat[index]
-            _check_kind(self._columns[index % HYPER_COLUMNS], value)
+            _check_kind(self._columns[index % self._width - FIRST_DECLARED], value)
             if not isinstance(value, Tensor):
                 flat[index] = _as_float(value)
             elif value.is_cpu:
                 flat[index] = value.item()
             else:
-                flat[index], remote[divmod(index, HYPER_COLUMNS)] = 0.0, value
+                lowest = self._columns[index % self._width - FIRST_DECLARED].range.lowest
+                flat[index], remote[divmod(index, self._width)] = max(lowest, 0.0), value
         if flat != self._last[0]:
-            values = np.array(flat, np.float64).reshape(-1, HYPER_COLUMNS)
-            checked = values[:, : len(self._columns)]
-            if not ((checked >= 0) & (checked < self._limits)).all():
+            values = np.array(flat, np.float64).reshape(-1, self._width)
+            checked = values[:, FIRST_DECLARED:]
+            if not ((checked >= self._lowest) & (checked <= self._highest)).all():
                 for numbers in checked.tolist():
                     check(self._columns, numbers, scheduled=True)
             self._last = flat, values

@@ -15,10 +15,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from surestep._torch_private import hidden_from_dynamo
+from surestep._torch_private import hidden_from_dynamo, is_in_backward
 from surestep.optimizers import hazards
 from surestep.optimizers.base import FusedOptimizer, all_params, require_ours
-from surestep.planning import shards, slots
+from surestep.planning import interrupts, shards
+from surestep.planning.parameters import Request
 from surestep.planning.planner import Planner
 
 _WORTH_RETURNING = 2**18
@@ -40,21 +41,24 @@ class _Round:
     def __init__(self, optimizer: FusedOptimizer) -> None:
         self._optimizer: FusedOptimizer = weakref.proxy(optimizer)
         groups = optimizer.param_groups
-        self.own, self.hyper, structures = optimizer._read_groups()
-        places = [(p, g) for g, group in enumerate(groups) for p in group["params"]]
-        self.settings: dict[int, tuple[int, list[Hashable]]] = {
-            id(param): (position, [position, g, self.own[g], structures[g]])
-            for position, (param, g) in enumerate(places)
+        self._settings, self.hyper, structures = optimizer._read_groups()
+        places = [
+            (p, g, i) for g, group in enumerate(groups) for i, p in enumerate(group["params"])
+        ]
+        self.places: dict[int, tuple[int, list[Hashable]]] = {
+            id(param): (index, [g, i, self._settings[g], structures[g]])
+            for index, (param, g, i) in enumerate(places)
         }
+        """For each parameter: its index in `requests`, and all on which its plan depends."""
         self.updated: set[int] = set()
 
     @cached_property
-    def requests(self) -> list[slots.Request]:
-        return self._optimizer._requests(self._optimizer.param_groups, self.own)
+    def requests(self) -> list[Request]:
+        return self._optimizer._requests(self._optimizer.param_groups, self._settings)
 
     def refuse_second_gradient(self, param: Tensor) -> None:
         if id(param) in self.updated:
-            label = self.requests[self.settings[id(param)][0]].label
+            label = self.requests[self.places[id(param)][0]].label
             raise RuntimeError(
                 f"{label} got a second gradient before optimizer.step(), and step_in_backward has "
                 "already applied the first. Run each backward pass but the step's last under "
@@ -78,7 +82,8 @@ class BackwardHandle:
         self._pauses = 0
         # Autograd runs each device's hooks on a thread of its own.
         self._lock = threading.Lock()
-        self._first_pass_check: Callable[[list[Tensor]], None] | None = None
+        self._is_first_pass = True
+        self._hold: interrupts.Hold | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy, as of a model that holds the handle, is a removed one. Hooks are not copied."""
@@ -86,19 +91,21 @@ class BackwardHandle:
 
     def _attach(self, optimizer: FusedOptimizer) -> None:
         # Weak, or an optimizer that its owner has dropped would go on updating the weights.
-        self._optimizer = weakref.ref(optimizer, lambda _: self.remove())
-        self._first_pass_check = hazards.watch(has_stepped=any(optimizer.state.values()))
+        self._optimizer = weakref.ref(optimizer)
+        # Not at exit, when the modules that `remove` needs may be gone.
+        weakref.finalize(optimizer, _remove, weakref.ref(self)).atexit = False
         self._follow(all_params(optimizer.param_groups))
         self._listed_in = optimizer._in_backward
         self._listed_in.append(self)
-        hazards.ACTIVE.add(self)
+        hazards.activate(self)
 
     def remove(self) -> None:
         """Go back to ordinary steps. Calling it again does nothing."""
         self._listed_in.clear()
         self._listed_in, self._round = [], None
-        hazards.ACTIVE.discard(self)
+        hazards.deactivate(self)
         self._follow([])
+        self._release_signals()
 
     @contextmanager
     def pause(self) -> Iterator[None]:
@@ -130,13 +137,16 @@ class BackwardHandle:
                 self._update(optimizer, param)
 
     def _update(self, optimizer: FusedOptimizer, param: Tensor) -> None:
-        if self._first_pass_check is not None:
-            self._first_pass_check(all_params(optimizer.param_groups))
-            self._first_pass_check = None
+        if self._is_first_pass:
+            hazards.check_first_pass(all_params(optimizer.param_groups))
+            self._is_first_pass = False
+        hazards.refuse_scaled_pass()
         this = self._round = self._round or _Round(optimizer)
-        if id(param) not in this.settings:
+        # A signal that arrives within the pass waits for `step()`. After it, the step is whole.
+        self._hold = self._hold or interrupts.Hold(is_in_backward)
+        if id(param) not in this.places:
             return
-        position, settings = this.settings[id(param)]
+        index, settings = this.places[id(param)]
         if param not in self._planners:
             self._planners[param] = optimizer._planner.sibling()
         # A planner looks at all the state that it is given, so it gets this parameter's alone.
@@ -151,7 +161,7 @@ class BackwardHandle:
 
         shards.wait_for_offload(param)
         self._planners[param].step(
-            [param], state, this.hyper, settings, lambda _: [this.requests[position]], finish=finish
+            [param], state, this.hyper, settings, lambda _: [this.requests[index]], finish=finish
         )
         weight = shards.local(param)
         if is_new and weight.is_cpu and weight.nbytes >= _WORTH_RETURNING:
@@ -159,6 +169,12 @@ class BackwardHandle:
 
     def _abandon_step(self) -> None:
         self._round = None
+        self._release_signals()
+
+    def _release_signals(self) -> None:
+        hold, self._hold = self._hold, None
+        if hold is not None:
+            hold.release()
 
     def _finish_step(self, params: list[Tensor], values: np.ndarray) -> None:
         """Close the step. `step()` calls this, and then updates whatever still has a gradient."""
@@ -175,6 +191,11 @@ class BackwardHandle:
                     stacklevel=2,
                 )
         self._follow(params)
+
+
+def _remove(reference: "weakref.ref[BackwardHandle]") -> None:
+    if (handle := reference()) is not None:
+        handle.remove()
 
 
 def step_in_backward(optimizer: Optimizer) -> BackwardHandle:

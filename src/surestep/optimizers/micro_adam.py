@@ -1,14 +1,13 @@
 """MicroAdam. The update rule itself is in `backends/portable/micro_adam.py`."""
 
 from numbers import Integral, Real
-from typing import Any
 
 from torch import Tensor
 
-from surestep.backends.contract import UNCLIPPED
-from surestep.optimizers import hyperparameters
 from surestep.optimizers.base import FusedOptimizer, Params
 from surestep.optimizers.options import Backend, Group, Options, WeightRounding
+from surestep.rules import micro_adam
+from surestep.rules.declarations import Rule
 from surestep.state.formats import SMALLEST_QUANT_BLOCK, Format, micro_format
 from surestep.state.window import FORMAT_VERSION, MicroKeeper
 
@@ -57,7 +56,7 @@ class MicroAdam(FusedOptimizer):
     """
 
     _keeper = MicroKeeper()
-    _columns = (*hyperparameters.COMMON, hyperparameters.Column("alpha", "Invalid alpha", 1.0))
+    _rule_type = micro_adam.MicroAdam
 
     def __init__(
         self,
@@ -82,20 +81,17 @@ class MicroAdam(FusedOptimizer):
             "quant_block_size": quant_block_size,
             "k_init": k_init,
             "alpha": alpha,
-            "betas": tuple(betas) if isinstance(betas, list) else betas,
+            "betas": betas,
             "weight_decay": weight_decay,
             "eps": eps,
             # Here, and not at the top of the state dict, where distributed checkpoint drops it.
             "format_version": FORMAT_VERSION,
         }
-        own = Options(backend, None, weight_rounding, seed)
-        super().__init__(params, defaults, own, max_grad_norm)
+        options = Options(backend, None, weight_rounding, seed)
+        super().__init__(params, defaults, options, max_grad_norm)
 
-    def _row(self, group: Group) -> tuple[Any, ...]:
-        return *hyperparameters.common_values(group), group["alpha"], 0.0, UNCLIPPED
-
-    def _structure(self, group: Group, own: Options) -> tuple[int, float, int]:
-        if own.state_bits is not None:
+    def _structure(self, group: Group, options: Options) -> tuple[int, float, int]:
+        if options.state_bits is not None:
             raise ValueError("MicroAdam has one format. Remove state_bits from the group.")
         density = group["k_init"]
         if not isinstance(density, Real) or not 0 < float(density) <= 1:
@@ -103,8 +99,8 @@ class MicroAdam(FusedOptimizer):
         quant_block_size = _whole_number(group, "quant_block_size", SMALLEST_QUANT_BLOCK)
         return _whole_number(group, "m", 1), float(density), quant_block_size
 
-    def _format(self, param: Tensor, group: Group, own: Options) -> Format:
-        return micro_format(param.dtype, own.weight_rounding, *self._structure(group, own))
+    def _format(self, param: Tensor, rule: Rule, group: Group, options: Options) -> Format:
+        return micro_format(param.dtype, options.weight_rounding, *self._structure(group, options))
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:
         if not saved.keys() >= {"format_version", "alpha", *_STRUCTURE}:

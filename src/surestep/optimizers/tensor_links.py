@@ -6,7 +6,7 @@ tensor is passed on to the copies.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,16 +16,9 @@ from torch import Tensor
 from surestep._torch_private import version
 from surestep.optimizers.options import Group
 from surestep.planning import capture
+from surestep.rules.declarations import Hyperparameter
 
 Field = tuple[str, int | None]
-_FIELDS: tuple[Field, ...] = (
-    ("lr", None),
-    ("betas", 0),
-    ("betas", 1),
-    ("eps", None),
-    ("weight_decay", None),
-    ("alpha", None),
-)
 
 
 def _get(group: Group, where: Field) -> Any:
@@ -38,14 +31,6 @@ def _set(group: Group, where: Field, value: Any) -> None:
     if index is not None:
         value = tuple(value if i == index else old for i, old in enumerate(group[key]))
     group[key] = value
-
-
-def detach_values(group: Group) -> None:
-    """Let schedulers write to tensors that require grad. The memory stays the caller's."""
-    for where in _FIELDS:
-        value = _get(group, where)
-        if isinstance(value, Tensor) and value.requires_grad:
-            _set(group, where, value.detach())
 
 
 def _rounded(value: Any, like: Tensor) -> float:
@@ -101,16 +86,24 @@ class _Link:
 
 
 class TensorLinks:
-    def __init__(self) -> None:
+    def __init__(self, declared: Sequence[Hyperparameter]) -> None:
+        self._fields: list[Field] = [(each.key, each.index) for each in declared]
         self._links: dict[tuple[torch.device, int], _Link] = {}
         self._shared: list[_Link] = []
         self._has_warned = False
 
+    def detach_values(self, group: Group) -> None:
+        """Let schedulers write to tensors that require grad. The memory stays the caller's."""
+        for where in self._fields:
+            value = _get(group, where)
+            if isinstance(value, Tensor) and value.requires_grad:
+                _set(group, where, value.detach())
+
     def add(self, group: Group) -> None:
         """Take note of a new group's tensors."""
         self.propagate()
-        detach_values(group)
-        for where in _FIELDS:
+        self.detach_values(group)
+        for where in self._fields:
             value = _get(group, where)
             if isinstance(value, Tensor) and value.is_floating_point():
                 link = self._links.setdefault((value.device, value.data_ptr()), _Link(value))
@@ -162,7 +155,7 @@ class TensorLinks:
     def follow_load(self, old: list[Group], new: list[Group]) -> None:
         """Move loaded values into the tensors that the old groups used, and use those again."""
         for group in new:
-            for where in _FIELDS:
+            for where in self._fields:
                 if isinstance(value := _get(group, where), Tensor):
                     # In torch's checkpoints, groups may share one tensor.
                     _set(group, where, value.detach().clone())
@@ -185,7 +178,9 @@ class TensorLinks:
         ]
 
     def restore(self, exported: list[tuple[Tensor, list[tuple[Group, Field, Tensor]]]]) -> None:
-        for source, users in exported:
+        for source, listed in exported:
+            # Release 0.1.0 also linked a tensor that Adam's user kept under the key "alpha".
+            users = [user for user in listed if user[1] in self._fields]
             link = _Link(source, [_User(*user) for user in users])
             self._links[source.device, source.data_ptr()] = link
             if len(users) > 1:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from surestep.planning.slots import Slot
+from surestep.planning.parameters import Checked
 from surestep.state.layout import extent, has_address
 
 
@@ -25,25 +25,27 @@ def _clusters(tensors: list[Tensor]) -> Iterator[list[int]]:
         yield sorted(cluster)
 
 
-def separate(slots: list[Slot]) -> list[int]:
-    """Mark state that shares memory for copying, and return each slot's turn.
+def separate(members: list[Checked]) -> list[int]:
+    """Mark state that shares memory for copying, and return each member's turn.
 
     Weights that may share memory get different turns, so that they are updated one after
     another, in the optimizer's order, as torch's loop would.
     """
-    turns = [0] * len(slots)
-    tensors = [slot.weight for slot in slots]
+    turns = [0] * len(members)
+    tensors = [member.weight for member in members]
     for cluster in _clusters(tensors):
         for turn, index in enumerate(cluster):
             turns[index] = turn
 
-    tensors += [slot.grad for slot in slots]
-    owners: dict[int, Slot] = {}
-    for slot in slots:
-        for key in () if slot.needs_state else slot.request.format.keys:
-            owners[len(tensors)] = slot
-            tensors.append(slot.entry[key])
+    tensors += [member.grad for member in members]
+    owners: dict[int, tuple[Checked, str]] = {}
+    for member in members:
+        form = member.request.format
+        for key in [key for key in form.keys if key not in member.renewed]:
+            owners[len(tensors)], value = (member, key), member.entry[key]
+            tensors.append(value.packed if key in form.coded_keys else value)
     for cluster in _clusters(tensors):
-        for index in owners.keys() & cluster:
-            owners[index].needs_state = True
+        for member, key in map(owners.__getitem__, owners.keys() & cluster):
+            member.is_ready = False
+            member.renewed.add(key)
     return turns

@@ -6,26 +6,28 @@ replaced. It is handed the current tensors at every step, and says whether it st
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import chain
-from operator import add, itemgetter, le, mul
+from operator import add, attrgetter, itemgetter, le, mul
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from surestep._torch_private import increment_all, metadata_guard
+from surestep._torch_private import copy_all, metadata_guard
 from surestep.backends import portable
 from surestep.backends.contract import FIRST_BUFFER, GRAD, STEP, WEIGHT, Hyper
 from surestep.planning import staging
-from surestep.planning.slots import Slot
-from surestep.state import layout
+from surestep.planning.parameters import Checked
+from surestep.state import counter, layout
+from surestep.state.formats import Buffer
 from surestep.state.keeper import Entry
 
 _STAGED_CHUNK = 2**21
 # The portable rules have some twenty temporaries of a chunk's size. On the CPU they should stay
 # in the cache. Elsewhere launches cost more, and only the 64 MB that a step may use limits them.
 _PORTABLE_CHUNK_CPU, _PORTABLE_CHUNK = 2**17, 2**19
+
+_encoding_of, _bytes_of = attrgetter("encoding"), attrgetter("store.current")
 
 
 def _picker(indices: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
@@ -35,27 +37,51 @@ def _picker(indices: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
 
 
 class Batch(ABC):
-    def __init__(self, slots: list[Slot], indices: list[int], entry_indices: list[int]) -> None:
-        self.route = slots[0].route
+    def __init__(
+        self, members: list[Checked], indices: list[int], entry_indices: list[int]
+    ) -> None:
+        self.route = members[0].route
         self.format = self.route.variant.format
-        self._own, self._own_entries = _picker(indices), _picker(entry_indices)
-        self._state_of = itemgetter(*self.format.keys)
-        self._count = len(slots)
-        self.groups = sorted({slot.request.group for slot in slots})
+        self._pick, self._pick_entries = _picker(indices), _picker(entry_indices)
+        self._count = len(members)
+        self.groups = sorted({member.request.group for member in members})
 
-        tensors = [slot.weight for slot in slots]
-        tensors += chain.from_iterable(self._state_of(slot.entry) for slot in slots)
-        tensors += [slot.grad for slot in slots]
-        self._grad_extents = [layout.extent(slot.grad) for slot in slots]
-        self._grad_itemsizes = [slot.grad.itemsize if slot.layout.numel else 0 for slot in slots]
+        entries = [member.entry for member in members]
+        self._state = [
+            (itemgetter(key), [e[key].encoding for e in entries] if is_coded else None)
+            for key in self.format.keys
+            for is_coded in [key in self.format.coded_keys]
+        ]
+        tensors = [member.weight for member in members]
+        self._add_state(tensors, entries)
+        tensors += [member.grad for member in members]
+        self._grad_extents = [layout.extent(member.grad) for member in members]
+        self._grad_itemsizes = [m.grad.itemsize if m.layout.numel else 0 for m in members]
         self._matches = metadata_guard(tensors)
-        self._addresses = np.zeros((self._count, FIRST_BUFFER + len(self.format.buffers)), np.int64)
+
+        # For each column of the address table: which tensors it lies in, and at what offsets.
+        self._places = {WEIGHT: (0, [0]), GRAD: (1 + len(self._state), [0]), STEP: (1, [0])}
+        counts = [self.format.count(member.layout) for member in members]
+        for column, buffer in enumerate(self.format.buffers, FIRST_BUFFER):
+            found = [buffer.locate(count, self.format.block) for count in counts]
+            self._places[column] = 1 + self.format.keys.index(found[0][0]), [n for _, n in found]
+        self._addresses = np.zeros((self._count, len(self._places)), np.int64)
         self._pointers = self._pointers_of(tensors)
-        if self._pointers:
-            self._addresses[:, WEIGHT] = self._pointers[: self._count]
-            self._addresses[:, GRAD] = self._pointers[-self._count :]
-            state = self._pointers[self._count : -self._count]
-            self._addresses[:, STEP:] = np.reshape(state, (self._count, -1))
+        for column, (_, offsets) in self._places.items() if self._pointers else ():
+            self._addresses[:, column] = np.add(self._column(self._pointers, column), offsets)
+
+    def _add_state(self, tensors: list[Tensor], entries: Sequence[Entry]) -> bool:
+        """Append the tensors that hold the state, key by key. Return False if some has changed."""
+        for value_of, encodings in self._state:
+            if encodings is None:
+                tensors += map(value_of, entries)
+                continue
+            coded = list(map(value_of, entries))
+            if list(map(_encoding_of, coded)) != encodings:
+                return False
+            # For a slot with edits this gives None, which the guard refuses.
+            tensors += map(_bytes_of, coded)
+        return True
 
     def _pointers_of(self, tensors: list[Tensor]) -> list[int]:
         return list(map(Tensor.data_ptr, tensors)) if self.route.addressable else []
@@ -64,12 +90,13 @@ class Batch(ABC):
         self, weights: list[Tensor], grads: list[Tensor], entries: list[Entry]
     ) -> list[Tensor] | None:
         """Return this batch's tensors for `run`, or None if anything but a gradient has moved."""
-        tensors = list(self._own(weights))
+        tensors = list(self._pick(weights))
         try:
-            tensors += chain.from_iterable(map(self._state_of, self._own_entries(entries)))
-        except KeyError:
+            if not self._add_state(tensors, self._pick_entries(entries)):
+                return None
+        except (KeyError, AttributeError):
             return None
-        tensors += self._own(grads)
+        tensors += self._pick(grads)
         if not self._matches(*tensors):
             return None
         pointers, count = self._pointers_of(tensors), self._count
@@ -88,15 +115,13 @@ class Batch(ABC):
         sizes = map(UntypedStorage.nbytes, map(Tensor.untyped_storage, grads))
         return all(map(le, map(add, starts, self._grad_extents), sizes))
 
-    def _column(self, tensors: list[Tensor], column: int) -> list[Tensor]:
-        """Return the tensors that one column of the address table stands for."""
-        count = self._count
-        if column in (WEIGHT, GRAD):
-            return tensors[:count] if column == WEIGHT else tensors[-count:]
-        return tensors[count + column - STEP : -count : len(self.format.keys)]
+    def _column(self, collected: list[Any], column: int) -> list[Any]:
+        """Return the tensors, or their addresses, in which a column of the address table lies."""
+        start = self._places[column][0] * self._count
+        return collected[start : start + self._count]
 
-    def _chunks(self, slots: list[Slot], limit: int) -> list[staging.Chunk]:
-        layouts, spans = [slot.layout for slot in slots], [slot.span for slot in slots]
+    def _chunks(self, members: list[Checked], limit: int) -> list[staging.Chunk]:
+        layouts, spans = [member.layout for member in members], [member.span for member in members]
         return list(staging.split(layouts, spans, self.format.block, limit))
 
     @abstractmethod
@@ -106,10 +131,12 @@ class Batch(ABC):
 class DirectBatch(Batch):
     """Dense tensors, updated where they lie in one launch."""
 
-    def __init__(self, slots: list[Slot], indices: list[int], entry_indices: list[int]) -> None:
-        super().__init__(slots, indices, entry_indices)
+    def __init__(
+        self, members: list[Checked], indices: list[int], entry_indices: list[int]
+    ) -> None:
+        super().__init__(members, indices, entry_indices)
         assert self.route.choice.kernel is not None
-        self._launch = self.route.choice.kernel.bind([slot.span for slot in slots])
+        self._launch = self.route.choice.kernel.bind([member.span for member in members])
 
     def run(self, tensors: list[Tensor], hyper: Hyper) -> None:
         self._launch(self._addresses, hyper)
@@ -118,11 +145,13 @@ class DirectBatch(Batch):
 class StagedBatch(Batch):
     """The same kernel, with weights or gradients of other strides copied through scratch."""
 
-    def __init__(self, slots: list[Slot], indices: list[int], entry_indices: list[int]) -> None:
-        super().__init__(slots, indices, entry_indices)
+    def __init__(
+        self, members: list[Checked], indices: list[int], entry_indices: list[int]
+    ) -> None:
+        super().__init__(members, indices, entry_indices)
         kernel = self.route.choice.kernel
         assert kernel is not None
-        chunks = self._chunks(slots, _STAGED_CHUNK)
+        chunks = self._chunks(members, _STAGED_CHUNK)
         self._size = max(chunk.size for chunk in chunks)
         self._parts = [(chunk, kernel.bind(chunk.spans), self._offsets(chunk)) for chunk in chunks]
 
@@ -134,7 +163,7 @@ class StagedBatch(Batch):
                 (p.place if route.stages_weight else p.start) * route.variant.weight_dtype.itemsize,
                 (p.place if route.stages_grad else p.start) * route.variant.grad_dtype.itemsize,
                 0,
-                *(b.length(p.start, block) * b.real_dtype.itemsize for b in self.format.buffers),
+                *(b.nbytes(p.start, block) for b in self.format.buffers),
             ]
             for p in chunk.pieces
         ]
@@ -162,16 +191,25 @@ class StagedBatch(Batch):
 class PortableBatch(Batch):
     """Torch ops on chunks. Small tensors share a chunk, so they share each op."""
 
-    def __init__(self, slots: list[Slot], indices: list[int], entry_indices: list[int]) -> None:
-        super().__init__(slots, indices, entry_indices)
+    def __init__(
+        self, members: list[Checked], indices: list[int], entry_indices: list[int]
+    ) -> None:
+        super().__init__(members, indices, entry_indices)
         on_cpu = self.route.device.type == "cpu"
-        self._parts = self._chunks(slots, _PORTABLE_CHUNK_CPU if on_cpu else _PORTABLE_CHUNK)
+        self._parts = self._chunks(members, _PORTABLE_CHUNK_CPU if on_cpu else _PORTABLE_CHUNK)
+
+    def _homes(self, tensors: list[Tensor], column: int, stream: Buffer) -> list[Tensor]:
+        homes = self._column(tensors, column)
+        if stream.follows is None:
+            return homes
+        return [t[offset:].view(stream.dtype) for t, offset in zip(homes, self._places[column][1])]
 
     def run(self, tensors: list[Tensor], hyper: Hyper) -> None:
         variant, device, block = self.route.variant, self.route.device, self.format.block
-        table, steps = hyper.on_device(device), self._column(tensors, STEP)
+        table = hyper.on_device(device)
+        steps = [step.view(()) if step.dim() else step for step in self._column(tensors, STEP)]
         streams = [
-            (stream, self._column(tensors, column), stream if column >= FIRST_BUFFER else None)
+            (stream, self._homes(tensors, column, stream), stream if column > STEP else None)
             for column, stream in variant.streams.items()
         ]
         for chunk in self._parts:
@@ -186,14 +224,15 @@ class PortableBatch(Batch):
             for stream, homes, buffer in streams:
                 if stream.key != "grad":
                     chunk.scatter(homes, arrays[stream.key].reshape(-1), buffer)
-            ended = [steps[p.row] for p, span in zip(chunk.pieces, chunk.spans) if span.is_last]
-            increment_all(ended)
+            ended = [i for i, span in enumerate(chunk.spans) if span.is_last]
+            after = counter.advanced(counts).unbind()
+            copy_all([steps[chunk.pieces[i].row] for i in ended], [after[i] for i in ended])
 
 
-def make_batch(slots: list[Slot], indices: list[int], entry_indices: list[int]) -> Batch:
-    route = slots[0].route
+def make_batch(members: list[Checked], indices: list[int], entry_indices: list[int]) -> Batch:
+    route = members[0].route
     if route.choice.kernel is None:
-        return PortableBatch(slots, indices, entry_indices)
+        return PortableBatch(members, indices, entry_indices)
     if route.stages_weight or route.stages_grad:
-        return StagedBatch(slots, indices, entry_indices)
-    return DirectBatch(slots, indices, entry_indices)
+        return StagedBatch(members, indices, entry_indices)
+    return DirectBatch(members, indices, entry_indices)

@@ -2,7 +2,7 @@
 
 import torch
 
-from surestep.backends.contract import LR, Hyper
+from surestep.backends.contract import Hyper
 from surestep.planning.batches import Batch
 
 
@@ -30,7 +30,7 @@ def check(batches: list[Batch] | None, hyper: Hyper) -> None:
                 f"on {device}. Use one optimizer and one graph for each device."
             )
         for group in batch.groups:
-            lr = hyper.remote.get((group, LR))
+            lr = hyper.remote.get((group, batch.route.variant.rule.columns()["lr"]))
             if lr is None or lr.device != device:
                 raise RuntimeError(
                     f"A CUDA graph would freeze the lr of group {group}, and ignore any schedule. "

@@ -1,26 +1,62 @@
-"""Hold Ctrl-C back while weights and state are being written."""
+"""Hold signals back while weights and state are being written.
 
-import signal
+Python runs a handler between any two bytecodes. One that saves a checkpoint, as on preemption, or
+that raises, as for Ctrl-C, must find a step either undone or whole.
+"""
+
+# The public `signal` wraps each call in a search of two enums, which for all signals takes longer
+# than a small step.
+import _signal  # type: ignore[import-not-found]
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import compress
 from types import FrameType
 
+_SIGNALS = sorted(_signal.valid_signals())
 
-@contextmanager
-def deferred() -> Iterator[None]:
-    """Run the block whole, and then the handler of any SIGINT that arrived meanwhile."""
-    # Python runs handlers in the main thread only, so no other thread can be interrupted.
-    is_main = threading.current_thread() is threading.main_thread()
-    handler = signal.getsignal(signal.SIGINT) if is_main else None
-    if not callable(handler):
-        yield
-        return
-    arrived: list[FrameType | None] = []
-    signal.signal(signal.SIGINT, lambda _, frame: arrived.append(frame))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if arrived:
-            handler(signal.SIGINT, arrived[0])
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+class Hold:
+    """Stands in for every Python handler, from its creation until `release` or the block's end.
+
+    A signal that arrives while `applies` returns False is handled at once.
+    """
+
+    def __init__(self, applies: Callable[[], bool] = lambda: True) -> None:
+        self._applies, self._is_on = applies, False
+        self._arrived: dict[int, FrameType | None] = {}
+        # Python runs handlers in the main thread only, so no other thread can be interrupted.
+        found = list(map(_signal.getsignal, _SIGNALS)) if _is_main_thread() else []
+        self._handlers = dict(compress(zip(_SIGNALS, found), map(callable, found)))
+        # If a handler raises before all are swapped, this object only passes signals on.
+        for number in self._handlers:
+            _signal.signal(number, self)
+        self._is_on = True
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self._is_on and self._applies():
+            self._arrived.setdefault(number, frame)
+        else:
+            self._handlers[number](number, frame)
+
+    def release(self) -> None:
+        """Put the handlers back, and run those whose signals have arrived, even if one raises."""
+        for number, handler in self._handlers.items():
+            if _signal.getsignal(number) is self and _is_main_thread():
+                _signal.signal(number, handler)
+        self._is_on = False
+        if self._arrived:
+            with ExitStack() as calls:
+                while self._arrived:
+                    number, frame = self._arrived.popitem()
+                    calls.callback(self._handlers[number], number, frame)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from surestep.backends.contract import Kernel, Span, widest_float
 from surestep.planning import shards, staging
-from surestep.planning.slots import Slot
+from surestep.planning.parameters import Checked
 from surestep.state.formats import BLOCK
 from surestep.state.layout import Layout
 
@@ -30,23 +30,25 @@ class _Kind(NamedTuple):
     """False for all but one of a shard's replicas."""
 
 
-def _kind(slot: Slot) -> _Kind:
-    route, param = slot.route, slot.request.param
+def _kind(member: Checked) -> _Kind:
+    route, param = member.route, member.request.param
     # A sum does not care for the order, so a gradient need not have its weight's strides.
-    kernel = route.choice.kernel if Layout.of(slot.grad).is_dense(slot.grad) else None
+    kernel = route.choice.kernel if Layout.of(member.grad).is_dense(member.grad) else None
     mesh = getattr(param, "device_mesh", None) if shards.is_dtensor(param) else None
     counts = shards.is_first_replica(param)
     return _Kind(kernel, route.variant.grad_dtype, route.device, mesh, counts)
 
 
-def _summer(kind: _Kind, slots: list[Slot]) -> Callable[[list[Tensor]], Tensor]:
-    """Return a function from these slots' gradients to the sum of their squares."""
-    spans = [Span(slot.request.format.count(slot.layout), 0, 0, 0, True) for slot in slots]
+def _summer(kind: _Kind, members: list[Checked]) -> Callable[[list[Tensor]], Tensor]:
+    """Return a function from these members' gradients to the sum of their squares."""
+    spans = [Span(member.request.format.count(member.layout), 0, 0, 0, True) for member in members]
     if kind.kernel is not None:
         measure = kind.kernel.bind_norm(spans)
         return lambda grads: measure(np.array(list(map(Tensor.data_ptr, grads)), np.int64))
 
-    chunks = list(staging.split([Layout.of(slot.grad) for slot in slots], spans, BLOCK, _CHUNK))
+    chunks = list(
+        staging.split([Layout.of(member.grad) for member in members], spans, BLOCK, _CHUNK)
+    )
 
     def with_torch_ops(grads: list[Tensor]) -> Tensor:
         total = torch.zeros((), dtype=widest_float(kind.device), device=kind.device)
@@ -60,24 +62,24 @@ def _summer(kind: _Kind, slots: list[Slot]) -> Callable[[list[Tensor]], Tensor]:
 
 
 class Meter:
-    """Measures gradients that are like those of `slots` in all but their addresses and values."""
+    """Measures gradients that are like those of `members` in all but their addresses and values."""
 
-    def __init__(self, slots: list[Slot], params: list[Tensor]) -> None:
+    def __init__(self, members: list[Checked], params: list[Tensor]) -> None:
         """`params` are all the optimizer's, so that every rank joins the same collectives."""
         self._meshes = shards.meshes(params)
-        members: dict[_Kind, list[int]] = defaultdict(list)
-        for index, slot in enumerate(slots):
-            members[_kind(slot)].append(index)
+        kinds: dict[_Kind, list[int]] = defaultdict(list)
+        for index, member in enumerate(members):
+            kinds[_kind(member)].append(index)
         self._parts = [
-            (kind, indices, _summer(kind, [slots[i] for i in indices]))
-            for kind, indices in members.items()
+            (kind, indices, _summer(kind, [members[i] for i in indices]))
+            for kind, indices in kinds.items()
         ]
-        weights = chain((slot.weight for slot in slots), map(shards.local, params))
+        weights = chain((member.weight for member in members), map(shards.local, params))
         devices = (weight.device for weight in weights)
         self._device = next(
             (device for device in devices if device.type != "meta"), torch.device("cpu")
         )
-        is_wide = any(kind.dtype == torch.float64 for kind in members)
+        is_wide = any(kind.dtype == torch.float64 for kind in kinds)
         self._dtype = torch.float64 if is_wide else torch.float32
 
     def __call__(self, grads: list[Tensor]) -> Tensor:

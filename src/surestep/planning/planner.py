@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from surestep.backends.contract import Hyper
-from surestep.planning import aliases, capture, interrupts, shards, slots
+from surestep.planning import aliases, capture, interrupts, parameters, shards
 from surestep.planning.batches import Batch, make_batch
 from surestep.planning.norm import Meter
+from surestep.planning.parameters import Checked, Request, Route
 from surestep.state.keeper import Entry, Keeper
 
 _grad_of: Callable[[Tensor], Any] = attrgetter("grad")
@@ -75,7 +76,7 @@ class Planner:
         state: dict[Tensor, Entry],
         hyper: Hyper,
         settings: list[Hashable],
-        request: Callable[[list[bool]], list[slots.Request]],
+        request: Callable[[list[bool]], list[Request]],
         clip: Callable[[Tensor], Tensor] | None = None,
         finish: Callable[[], None] = lambda: None,
     ) -> None:
@@ -83,7 +84,7 @@ class Planner:
 
         `request` describes the chosen parameters, and its answer depends only on `settings` and
         on the parameters' own metadata. `clip` turns the gradients' norm into their factor, or
-        into NaN to skip the step. `finish` follows the update, with no Ctrl-C in between.
+        into NaN to skip the step. `finish` follows the update, with no signal in between.
         """
         everyone, grads = params, list(map(_grad_of, params))
         chosen = list(map(is_not, grads, repeat(None)))
@@ -98,7 +99,7 @@ class Planner:
         if capture.is_active():
             capture.check(None if work is None else batches, hyper)
         if work is None:
-            checked = self._inspect(request(chosen), weights, grads, state)
+            checked, turns = self._inspect(request(chosen), weights, grads, state)
             meter = None if clip is None else Meter(checked, everyone)
 
         if clip is not None and meter is not None:
@@ -110,10 +111,10 @@ class Planner:
             hyper = hyper.scaled(scale)
 
         # Nothing can be refused from here on.
-        with interrupts.deferred():
+        with interrupts.Hold():
             if work is None:
                 others = [plan for plan in self._plans if plan.key != key]
-                batches = self._make_batches(checked, state)
+                batches = self._make_batches(checked, turns, state)
                 key[-1] = list(map(id, state))
                 self._plans = [_Plan(key, batches, meter), *others[: _PLANS_KEPT - 1]]
                 work = _collect(batches, weights, grads, state)
@@ -125,30 +126,34 @@ class Planner:
 
     def _inspect(
         self,
-        requests: list[slots.Request],
+        requests: list[Request],
         weights: list[Tensor],
         grads: list[Tensor],
         state: dict[Tensor, Entry],
-    ) -> list[slots.Slot]:
+    ) -> tuple[list[Checked], list[int]]:
+        """Return the checked parameters, and the turn in which each is updated."""
         checked = [
-            slots.inspect(request, weight, grad, state.get(request.param, {}), self._keeper)
+            parameters.inspect(request, weight, grad, state.get(request.param, {}), self._keeper)
             for request, weight, grad in zip(requests, weights, grads)
         ]
-        for slot in checked:
-            self._report(slot)
-        return checked
-
-    def _make_batches(self, checked: list[slots.Slot], state: dict[Tensor, Entry]) -> list[Batch]:
-        """Create or convert the state that needs it, and sort the slots into batches."""
         turns = aliases.separate(checked)
-        members: dict[tuple[int, slots.Route], list[int]] = defaultdict(list)
-        for index, slot in enumerate(checked):
-            if slot.needs_state:
-                live = slots.make_state(slot.request, slot.entry, self._keeper)
-                slot.entry = state.setdefault(slot.request.param, {})
-                slot.entry.clear()
-                slot.entry.update(live)
-            members[turns[index], slot.route].append(index)
+        for each in checked:
+            self._report(each)
+            parameters.warn_of_lost_sharing(each.request.label, each.entry, each.renewed)
+        return checked, turns
+
+    def _make_batches(
+        self, checked: list[Checked], turns: list[int], state: dict[Tensor, Entry]
+    ) -> list[Batch]:
+        """Create or convert the state that needs it, and sort the parameters into batches."""
+        members: dict[tuple[int, Route], list[int]] = defaultdict(list)
+        for index, each in enumerate(checked):
+            if not each.is_ready:
+                live = parameters.make_state(each.request, each.entry, self._keeper, each.renewed)
+                each.entry = state.setdefault(each.request.param, {})
+                each.entry.clear()
+                each.entry.update(live)
+            members[turns[index], each.route].append(index)
 
         places = {id(param): place for place, param in enumerate(state)}
         return [
@@ -160,11 +165,11 @@ class Planner:
             for _, indices in sorted(members.items(), key=lambda item: item[0][0])
         ]
 
-    def _report(self, slot: slots.Slot) -> None:
-        reason = slot.route.choice.reason
+    def _report(self, checked: Checked) -> None:
+        reason = checked.route.choice.reason
         if reason is not None and reason not in self._reported:
             warnings.warn(
-                f"surestep updates {slot.request.label}, and others like it, with the slower "
+                f"surestep updates {checked.request.label}, and others like it, with the slower "
                 f"portable backend: {reason}. Pass backend='portable' to choose that knowingly.",
                 FallbackWarning,
                 stacklevel=2,

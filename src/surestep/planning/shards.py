@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from surestep._torch_private import distribution, local_tensor
+from surestep.planning import subclasses
 from surestep.state.keeper import StateError
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
@@ -39,7 +40,10 @@ def _placed_like(param: Any, value: Any) -> Tensor:
 
 
 def local_pairs(params: list[Tensor], grads: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """Return local weights, and local gradients that have been brought to their placements."""
+    """Return local weights, and local gradients that have been brought to their placements.
+
+    A subclass that merely wraps a plain tensor is replaced by that tensor.
+    """
     kinds = {*map(type, params), *map(type, grads)}
     if kinds <= _PLAIN_TYPES:
         return params, grads
@@ -47,9 +51,10 @@ def local_pairs(params: list[Tensor], grads: list[Tensor]) -> tuple[list[Tensor]
         map(eq, map(distribution, params), map(distribution, grads))
     ):
         pairs = list(map(local_tensor, params)), list(map(local_tensor, grads))
-        if _PLAIN_TYPES.issuperset(map(type, pairs[1])):
+        if _PLAIN_TYPES.issuperset(map(type, pairs[0] + pairs[1])):
             return pairs
-    return list(map(local, params)), list(map(_local_grad, params, grads))
+    weights, grads = list(map(local, params)), list(map(_local_grad, params, grads))
+    return list(map(subclasses.unwrapped, weights)), list(map(subclasses.unwrapped, grads))
 
 
 def _local_grad(param: Any, grad: Any) -> Tensor:
@@ -141,7 +146,7 @@ def distributed_like(param: Tensor, part: Tensor) -> Tensor:
     return offloaded
 
 
-def own_part(param: Tensor, key: str, value: Any) -> Any:
+def local_part(param: Tensor, key: str, value: Any) -> Any:
     """Return this rank's part of a saved tensor that has the whole parameter's shape."""
     if not isinstance(value, Tensor) or not (is_dtensor(param) or is_dtensor(value)):
         return value

@@ -53,9 +53,9 @@ def stack(param: Any, flat: Tensor, length: int) -> Tensor:
     padded[: len(flat)] = flat
     shape = torch.Size([*_counts(param), length])
     stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-    own = padded.view(*[1] * param.device_mesh.ndim, length)
+    row = padded.view(*[1] * param.device_mesh.ndim, length)
     return DTensor.from_local(
-        own, param.device_mesh, _placements(param), shape=shape, stride=stride
+        row, param.device_mesh, _placements(param), shape=shape, stride=stride
     )
 
 

@@ -1,7 +1,7 @@
-"""The 8-bit and 4-bit codes for Adam's moments, in torch ops. Kernels must match these.
+"""The 8-bit and 4-bit codes for a rule's slots, in torch ops. Kernels must match these.
 
 Values come as fp32 matrices with one block a row, and each row has one scale. `noise` is the
-output of `noise.block_noise`, or None to round to nearest. Decoded values survive bf16: encoding
+slot's, from `state.noise`, or None to round to nearest. Decoded values survive bf16: encoding
 them again gives back the same codes and scale. A block with a non-finite value decodes to NaN.
 """
 
@@ -19,11 +19,6 @@ POISONED = 255
 """The 8-bit scale of a block that held a non-finite value."""
 SMALLEST_SCALE = 2.0**-108
 """4-bit blocks below this are zero, as their lowest level would be subnormal."""
-RATIO_LIMIT = 3.0
-"""The largest bias-corrected |m| / sqrt(v) that 4-bit state may decode to.
-
-Beside an outlier, m can round up and v down so far that a step would be 10 times too long.
-"""
 
 
 class Codec(Protocol):
@@ -136,8 +131,10 @@ class Unsigned4:
         return level.square().square() * (scale.float() * 2.0**-16)
 
 
-CODECS: dict[int, tuple[Codec, Codec, Codec]] = {
-    8: (Signed8(), Unsigned8(), Unsigned8()),
-    4: (Signed4(), Unsigned4(), Unsigned4()),
+CODECS: dict[tuple[int, bool], Codec] = {
+    (8, True): Signed8(),
+    (8, False): Unsigned8(),
+    (4, True): Signed4(),
+    (4, False): Unsigned4(),
 }
-"""For each width, the codec of each of `formats.MOMENTS`."""
+"""By width, and by whether the slot is signed."""

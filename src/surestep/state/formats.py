@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from surestep.rules.declarations import Slot
 from surestep.state.layout import Dims, Layout
 
 BLOCK = 64
@@ -26,8 +27,8 @@ REAL_DTYPES = {
 }
 """Each supported dtype of a weight or gradient, and the dtype of its real components."""
 
-MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-SCALES = "scales"
+SCALE_DTYPES = {8: torch.uint8, 4: torch.bfloat16}
+
 RESIDUAL = "weight_residual"
 ORDER = "memory_order"
 SHARD = "shard"
@@ -36,7 +37,7 @@ MICRO_KEYS = INDICES, VALUES, ERROR, BOUNDS = "indices", "values", "error", "err
 
 @dataclass(frozen=True)
 class Buffer:
-    """One state tensor, as a kernel sees it: `per_block` entries for each block of weights."""
+    """One array of state, as a kernel sees it: `per_block` entries for each block of weights."""
 
     key: str
     dtype: torch.dtype
@@ -45,6 +46,8 @@ class Buffer:
     """Whether a last, partial block has all its entries. If not, there is one per element."""
     shaped: bool = False
     """Whether the tensor has the parameter's shape, as in torch, and not one dimension."""
+    follows: "Buffer | None" = None
+    """For scales: the codes, right after which they lie in the same tensor."""
 
     @cached_property
     def real_dtype(self) -> torch.dtype:
@@ -53,6 +56,24 @@ class Buffer:
     def length(self, count: int, block: int) -> int:
         """Return the entries that serve the first `count` real numbers of a weight."""
         return -(-count // block) * self.per_block if self.padded else count
+
+    def nbytes(self, count: int, block: int) -> int:
+        return self.length(count, block) * self.real_dtype.itemsize
+
+    def locate(self, count: int, block: int) -> tuple[str, int]:
+        """Return the key of the tensor that holds this buffer, and its offset there in bytes."""
+        codes = self.follows
+        return (self.key, 0) if codes is None else (codes.key, codes.nbytes(count, block))
+
+
+def scales_key(key: str) -> str:
+    return f"{key} scales"
+
+
+def coded_buffers(key: str, bits: int) -> tuple[Buffer, Buffer]:
+    """Return the codes and the scales of a slot at 8 or 4 bits."""
+    codes = Buffer(key, torch.uint8, BLOCK * bits // 8, padded=bits == 4)
+    return codes, Buffer(scales_key(key), SCALE_DTYPES[bits], 1, padded=True, follows=codes)
 
 
 @dataclass(frozen=True)
@@ -70,22 +91,31 @@ class Format(ABC):
         """A short label for reports."""
 
     @abstractmethod
-    def _own_buffers(self) -> list[Buffer]: ...
+    def _state_buffers(self) -> list[Buffer]: ...
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
         residual = [Buffer(RESIDUAL, torch.int8, self.block)] if self.compensated else []
-        return (*self._own_buffers(), *residual)
+        return (*self._state_buffers(), *residual)
+
+    @cached_property
+    def homes(self) -> dict[str, Buffer]:
+        """The first buffer in each of the state's tensors, by that tensor's key."""
+        return {buffer.key: buffer for buffer in self.buffers if buffer.follows is None}
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
-        """The state's keys, in the order in which kernels take their addresses."""
-        return ("step", *(buffer.key for buffer in self.buffers))
+        return "step", *self.homes
+
+    @cached_property
+    def coded_keys(self) -> tuple[str, ...]:
+        """The keys whose values are CodedTensors."""
+        return tuple(buffer.follows.key for buffer in self.buffers if buffer.follows)
 
     @cached_property
     def records_order(self) -> bool:
         """Whether some tensor is flat, so that its strides do not tell the order of elements."""
-        return not all(buffer.shaped for buffer in self.buffers)
+        return not all(b.shaped or key in self.coded_keys for key, b in self.homes.items())
 
     def count(self, layout: Layout) -> int:
         """Return how many real numbers a weight of this layout holds."""
@@ -102,42 +132,33 @@ class Format(ABC):
 
     def nbytes(self, layout: Layout) -> int:
         count = self.count(layout)
-        return 4 + sum(b.length(count, self.block) * b.real_dtype.itemsize for b in self.buffers)
+        return 4 + sum(buffer.nbytes(count, self.block) for buffer in self.buffers)
 
 
 @dataclass(frozen=True)
-class AdamFormat(Format):
-    """Adam's moments at 64, 32, 16, 8 or 4 bits each."""
+class SlotFormat(Format):
+    """An elementwise rule's slots, at 64, 32, 16, 8 or 4 bits each."""
 
     bits: int
-    amsgrad: bool
+    slots: tuple[Slot, ...]
 
     block: ClassVar[int] = BLOCK
 
     @property
     def name(self) -> str:
         name = {64: "fp64", 32: "fp32", 16: "bf16", 8: "8-bit", 4: "4-bit"}[self.bits]
-        return name + " + residual" * self.compensated
-
-    @property
-    def moments(self) -> tuple[str, ...]:
-        return MOMENTS if self.amsgrad else MOMENTS[:2]
+        return (name if self.slots else "counter") + " + residual" * self.compensated
 
     @property
     def is_quantised(self) -> bool:
         return self.bits <= 8
 
-    def _own_buffers(self) -> list[Buffer]:
-        if not self.is_quantised:
-            dtype = {64: torch.float64, 32: torch.float32, 16: torch.bfloat16}[self.bits]
-            dtype = dtype.to_complex() if self.is_complex else dtype
-            return [Buffer(key, dtype, BLOCK, shaped=True) for key in self.moments]
-        codes = [
-            Buffer(key, torch.uint8, BLOCK * self.bits // 8, padded=self.bits == 4)
-            for key in self.moments
-        ]
-        # All moments' scales share one tensor: each tensor costs a check at every step.
-        return [*codes, Buffer(SCALES, SCALE_DTYPES[self.bits], len(codes), padded=True)]
+    def _state_buffers(self) -> list[Buffer]:
+        if self.is_quantised:
+            return [buffer for slot in self.slots for buffer in coded_buffers(slot.key, self.bits)]
+        dtype = {64: torch.float64, 32: torch.float32, 16: torch.bfloat16}[self.bits]
+        dtype = dtype.to_complex() if self.is_complex else dtype
+        return [Buffer(slot.key, dtype, BLOCK, shaped=True) for slot in self.slots]
 
 
 @dataclass(frozen=True)
@@ -160,7 +181,7 @@ class MicroFormat(Format):
         """How many entries of a whole block enter the ring at each step."""
         return math.ceil(self.density * self.block)
 
-    def _own_buffers(self) -> list[Buffer]:
+    def _state_buffers(self) -> list[Buffer]:
         return [
             Buffer(INDICES, torch.int16, self.window * self.keep, padded=True),
             Buffer(VALUES, torch.bfloat16, self.window * self.keep, padded=True),
@@ -173,20 +194,22 @@ SMALLEST_QUANT_BLOCK = 16
 SMALLEST_RANGE = 2.0**-100
 """Error blocks with a narrower range count as constant, so that its inverse is finite."""
 
-SCALE_DTYPES = {8: torch.uint8, 4: torch.bfloat16}
-
 
 def is_compensated(dtype: torch.dtype, weight_rounding: str) -> bool:
     return weight_rounding == "compensated" and dtype in HALF_DTYPES
 
 
-def adam_format(
-    dtype: torch.dtype, numel: int, state_bits: int | None, weight_rounding: str, amsgrad: bool
-) -> AdamFormat:
+def slot_format(
+    slots: tuple[Slot, ...],
+    dtype: torch.dtype,
+    numel: int,
+    state_bits: int | None,
+    weight_rounding: str,
+) -> SlotFormat:
     """Choose the format for a weight of `numel` elements, counted over all its shards."""
     if dtype in (torch.float64, torch.complex128):
         bits = 64
-    elif dtype.is_complex:
+    elif dtype.is_complex or not slots:
         bits = 32
     elif state_bits is None:
         bits = dtype.itemsize * 8
@@ -194,10 +217,10 @@ def adam_format(
         bits = 32
     else:
         bits = state_bits
-    return _adam_format(is_compensated(dtype, weight_rounding), dtype.is_complex, bits, amsgrad)
+    return _slot_format(is_compensated(dtype, weight_rounding), dtype.is_complex, bits, slots)
 
 
-_adam_format = cache(AdamFormat)
+_slot_format = cache(SlotFormat)
 
 
 @cache

@@ -1,28 +1,24 @@
 """A parameter's state in its two forms: live, as kernels need it, and saved.
 
-Anyone may write into `optimizer.state`, and kernels take raw addresses. So an entry reaches a
-kernel only if `is_ready` accepts it; any other is checked, then converted by `adopt`.
+Anyone may write into `optimizer.state`, and kernels take raw addresses. So a value reaches a kernel
+only if `unusable` does not list it. An entry with any other is checked, and then converted.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Set
 from numbers import Real
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from surestep.state.formats import ORDER, REAL_DTYPES, RESIDUAL, SCALES, Format
-from surestep.state.layout import Dims, Layout, fits_storage, has_address, is_lazy
+from surestep.state import counter
+from surestep.state.encoding import chunks
+from surestep.state.formats import ORDER, REAL_DTYPES, RESIDUAL, Buffer, Format
+from surestep.state.layout import Dims, Layout, fits_storage, has_address, is_lazy, read_run
 
 Entry = dict[str, Any]
-
-CHUNK = 2**18
-"""Elements converted at a time, which bounds the temporaries of saving and loading."""
-
-MOST_STEPS = 2**62
-"""Kernels count in int64, and this stays in its range when it is rounded to fp32."""
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _READABLE_DTYPES = frozenset((*REAL_DTYPES, *_INTEGERS, torch.bool))
@@ -30,10 +26,6 @@ _READABLE_DTYPES = frozenset((*REAL_DTYPES, *_INTEGERS, torch.bool))
 
 class StateError(ValueError):
     """An entry does not fit its parameter."""
-
-
-def chunks(count: int) -> Iterator[tuple[int, int]]:
-    return ((start, min(start + CHUNK, count)) for start in range(0, count, CHUNK))
 
 
 def check_readable(key: object, value: Tensor) -> None:
@@ -48,6 +40,11 @@ def check_readable(key: object, value: Tensor) -> None:
         raise StateError(f"the storage of '{key}' has been freed or shrunk")
 
 
+def check_shape(key: str, value: Tensor, shape: Dims) -> None:
+    if value.shape != shape:
+        raise StateError(f"'{key}' has shape {tuple(value.shape)}, where {shape} is needed")
+
+
 def check_tensor(entry: Entry, key: str, shape: Dims, dtype: torch.dtype | None = None) -> Tensor:
     """Return `entry[key]` if it is an ordinary tensor of this shape, and of this dtype if given."""
     if key not in entry:
@@ -56,8 +53,7 @@ def check_tensor(entry: Entry, key: str, shape: Dims, dtype: torch.dtype | None 
     if not isinstance(value, Tensor):
         raise StateError(f"'{key}' is a {type(value).__name__}, not a tensor")
     check_readable(key, value)
-    if value.shape != shape:
-        raise StateError(f"'{key}' has shape {tuple(value.shape)}, where {shape} is needed")
+    check_shape(key, value, shape)
     if dtype is not None and value.dtype != dtype:
         raise StateError(f"'{key}' has dtype {value.dtype}, where {dtype} is needed")
     return value
@@ -74,11 +70,11 @@ def recorded_layout(entry: Entry, shape: Dims) -> Layout:
     return Layout(shape, tuple(map(int, order)))
 
 
-def _is_usable(value: object, dtype: torch.dtype, shape: Dims, device: torch.device) -> bool:
+def is_plain(value: object, dtype: torch.dtype, device: torch.device) -> bool:
+    """Say whether `value` is a tensor whose memory a kernel may read and write."""
     return (
         type(value) is Tensor
         and (value.dtype, value.device, value.layout) == (dtype, device, torch.strided)
-        and value.shape == shape
         and not (value.is_inference() or is_lazy(value))
         and fits_storage(value)
     )
@@ -87,61 +83,85 @@ def _is_usable(value: object, dtype: torch.dtype, shape: Dims, device: torch.dev
 class Keeper(ABC):
     """Creates, checks, converts and saves one optimizer's kind of state."""
 
-    keys: ClassVar[frozenset[str]] = frozenset(("step", RESIDUAL, ORDER))
+    keys: frozenset[str] = frozenset(("step", RESIDUAL, ORDER))
     """Every key that this optimizer's state may have, in any format and form."""
-    shaped_keys: ClassVar[frozenset[str]] = frozenset((RESIDUAL,))
+    shaped_keys: frozenset[str] = frozenset((RESIDUAL,))
     """The keys that are saved in the parameter's shape."""
     local_keys: ClassVar[frozenset[str]] = frozenset()
     """The keys that are saved as they are, and so fit only the shard that they were made for."""
 
     def required_keys(self, form: Format) -> list[str]:
         """Return the keys that a checkpoint must have."""
-        return [key for key in form.keys if key not in (RESIDUAL, SCALES)]
+        return [key for key in form.keys if key != RESIDUAL]
 
     def layout(self, entry: Entry, weight: Tensor) -> Layout:
         """Return the order in which a step walks `weight`."""
         return Layout.of(weight)
 
-    @abstractmethod
-    def _check(self, entry: Entry, form: Format, shape: Dims) -> None: ...
+    def upgraded(self, entry: Entry, shape: Dims) -> Entry:
+        """Return a live entry of an earlier release in today's live form."""
+        return entry
+
+    def normalised(self, entry: Entry, form: Format, shape: Dims) -> Entry:
+        """Return an entry that an earlier release or another library wrote, in today's terms."""
+        return self.upgraded(entry, shape)
+
+    def has_edits(self, entry: Entry, form: Format) -> bool:
+        """Say whether some tensor holds values that `convert` has yet to encode."""
+        return False
 
     @abstractmethod
-    def _fill(self, live: Entry, entry: Entry, form: Format, layout: Layout) -> None:
-        """Copy the state in `entry` into the fresh entry `live`."""
+    def _check(self, entry: Entry, form: Format, shape: Dims) -> None: ...
 
     @abstractmethod
     def _save(self, entry: Entry, form: Format, shape: Dims, device: torch.device | None) -> Entry:
         """Return the saved form of all but the step counter and the residual."""
 
-    def is_ready(self, entry: Entry, form: Format, layout: Layout, device: torch.device) -> bool:
-        if not _is_usable(entry.get("step"), torch.float32, (), device):
-            return False
-        for buffer in form.buffers:
-            value: Any = entry.get(buffer.key)
-            if not _is_usable(value, buffer.dtype, form.shape(buffer, layout), device):
-                return False
-            if not (layout.is_dense(value) if buffer.shaped else value.is_contiguous()):
-                return False
-        if not form.compensated and RESIDUAL in entry:
-            return False
-        return not form.records_order or recorded_layout(entry, layout.shape) == layout
+    def _is_usable(
+        self, value: Any, buffer: Buffer, form: Format, layout: Layout, device: torch.device
+    ) -> bool:
+        return (
+            is_plain(value, buffer.dtype, device)
+            and value.shape == form.shape(buffer, layout)
+            and (layout.is_dense(value) if buffer.shaped else value.is_contiguous())
+        )
 
-    def fresh(self, form: Format, layout: Layout, device: torch.device) -> Entry:
-        with torch.inference_mode(False):
-            entry = {"step": torch.zeros((), dtype=torch.float32, device=device)}
-            entry.update({b.key: form.zeros(b, layout, device) for b in form.buffers})
-            if form.records_order and not layout.is_row_major:
-                entry[ORDER] = torch.tensor(layout.order, device="cpu")
-        return entry
+    def _made_anew(
+        self, value: Any, buffer: Buffer, form: Format, layout: Layout, device: torch.device
+    ) -> Tensor:
+        """Return a live copy of a checked value, or a fresh one for None."""
+        live = form.zeros(buffer, layout, device)
+        return live if value is None else live.copy_(value.detach())
+
+    def unusable(
+        self, entry: Entry, form: Format, layout: Layout, device: torch.device
+    ) -> set[str]:
+        """Return the keys that must be created, converted or removed before a kernel may run."""
+        keys = {
+            key
+            for key, buffer in form.homes.items()
+            if not self._is_usable(entry.get(key), buffer, form, layout, device)
+        }
+        # Optimizers that share their state between processes give the counter the shape (1,).
+        step: Any = entry.get("step")
+        if not (is_plain(step, torch.float32, device) and step.numel() == 1):
+            keys.add("step")
+        if RESIDUAL in entry and not form.compensated:
+            keys.add(RESIDUAL)
+        if not form.records_order:
+            keys |= entry.keys() & {ORDER}
+        elif recorded_layout(entry, layout.shape) != layout:
+            keys |= {ORDER, RESIDUAL}
+        return keys
 
     def check(self, entry: Entry, form: Format, shape: Dims) -> None:
-        """Raise StateError unless `adopt` can convert `entry`, which is live or saved."""
+        """Raise StateError unless `convert` can take `entry`, which is live or saved."""
         self._check(entry, form, shape)
         step = entry.get("step")
         if isinstance(step, Tensor):
             check_readable("step", step)
             step = step.item() if step.numel() == 1 else step
-        if not isinstance(step, Real) or step < 0 or not step <= MOST_STEPS or step % 1:
+        if not isinstance(step, Real) or step < 0 or not step <= counter.LARGEST or step % 1:
             raise StateError(f"'step' is {step!r}, where a count of steps is needed")
         recorded_layout(entry, shape)
         if RESIDUAL in entry:
@@ -150,23 +170,37 @@ class Keeper(ABC):
             else:
                 check_tensor(entry, RESIDUAL, (math.prod(shape),), torch.int8)
 
-    def adopt(self, entry: Entry, form: Format, layout: Layout, device: torch.device) -> Entry:
-        """Return a checked entry as a live one that shares no memory with it."""
-        live = self.fresh(form, layout, device)
-        live["step"].fill_(float(entry["step"]))
-        self._fill(live, entry, form, layout)
-        if form.compensated and RESIDUAL in entry:
+    def convert(
+        self, entry: Entry, form: Format, layout: Layout, device: torch.device, keys: Set[str]
+    ) -> Entry:
+        """Return a checked or empty entry as a live one. Only `keys` get new memory."""
+        live: Entry = dict.fromkeys(form.keys)
+        live |= {key: value for key, value in entry.items() if key not in keys}
+        with torch.inference_mode(False), torch.no_grad():
+            if "step" in keys:
+                count = float(entry.get("step", 0))
+                live["step"] = torch.full((), count, dtype=torch.float32, device=device)
+            for key in keys & form.homes.keys():
+                value = None if key == RESIDUAL else entry.get(key)
+                live[key] = self._made_anew(value, form.homes[key], form, layout, device)
+            if ORDER in keys and form.records_order and not layout.is_row_major:
+                live[ORDER] = torch.tensor(layout.order, device="cpu")
+        if form.compensated and RESIDUAL in keys and RESIDUAL in entry:
             saved = _saved_residual(entry, layout.shape, device)
-            for start, stop in chunks(layout.numel):
+            for start, stop in chunks(0, layout.numel):
                 units = read_run(saved, layout, start, stop, device) * 256
                 live[RESIDUAL][start:stop] = units.nan_to_num().round().clamp(-128, 127)
         return live
 
     def save(self, entry: Entry, form: Format, shape: Dims, device: torch.device | None) -> Entry:
-        """Return the saved form, on `device` if given. It shares memory with `entry` if it can."""
-        saved = {
-            key: value for key, value in entry.items() if key == "step" or key not in self.keys
-        }
+        """Return the saved form of this keeper's keys, on `device` if given.
+
+        It shares memory with `entry` where it can.
+        """
+        entry = self.normalised(entry, form, shape)
+        saved = {"step": entry["step"]} if "step" in entry else {}
+        if isinstance(step := saved.get("step"), Tensor) and step.shape == (1,):
+            saved["step"] = step[0]
         saved.update(self._save(entry, form, shape, device))
         if RESIDUAL in entry:
             saved[RESIDUAL] = _saved_residual(entry, shape, device)
@@ -175,12 +209,6 @@ class Keeper(ABC):
 
 def _is_floating(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
-
-
-def read_run(value: Tensor, layout: Layout, start: int, stop: int, device: torch.device) -> Tensor:
-    """Return elements `start` to `stop` of a tensor of any strides, in the layout's order."""
-    boxes = layout.boxes(value.detach(), start, stop)
-    return torch.cat([box.to(device, torch.float32).reshape(-1) for box in boxes])
 
 
 def _saved_residual(entry: Entry, shape: Dims, device: torch.device | None) -> Tensor:

@@ -93,6 +93,12 @@ def _boxes(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
         yield from _boxes(tensor[last], 0, stop % row)
 
 
+def read_run(value: Tensor, layout: Layout, start: int, stop: int, device: torch.device) -> Tensor:
+    """Return elements `start` to `stop` in the layout's order, as fp32, from any strides."""
+    boxes = layout.boxes(value.detach(), start, stop)
+    return torch.cat([box.to(device, torch.float32).reshape(-1) for box in boxes])
+
+
 def extent(tensor: Tensor) -> int:
     """Return the bytes from the first element of `tensor` to the end of its last."""
     if tensor.is_contiguous():

@@ -2,8 +2,12 @@
 
 Each block of 64 elements gets one 32-bit hash, and the noise of its element i is that hash xor
 i * LANE_STRIDE. So every element's noise is uniform and independent from step to step, which is
-all that unbiased rounding needs, and it costs one instruction. The upper bits round the weight,
-and the lower ones the state. The mixer is the finaliser of Austin Appleby's MurmurHash3.
+all that unbiased rounding needs, and it costs one instruction. The mixer is the finaliser of Austin
+Appleby's MurmurHash3.
+
+The weight rounds on that hash, and each slot on a further one. If two slots shared their noise,
+each would be unbiased but the step that they give together would not: with Adam's m rounding
+upwards exactly when v does, the weights would drift.
 """
 
 import hashlib
@@ -35,11 +39,21 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ ((x >> 16) & 0xFFFF)
 
 
-def block_noise(key: Tensor, step: Tensor, block: Tensor) -> Tensor:
-    """Return int32 noise for the 64 elements of each block, along a new last dimension."""
-    hashed = _mix(_mix(key + step * GOLDEN) + block * GOLDEN)
-    lanes = torch.arange(BLOCK, dtype=torch.int32, device=block.device)
-    return hashed.unsqueeze(-1) ^ (lanes * LANE_STRIDE)
+def block_hashes(key: Tensor, step: Tensor, block: Tensor) -> Tensor:
+    """Return the weight's int32 hash for each block."""
+    return _mix(_mix(key + step * GOLDEN) + block * GOLDEN)
+
+
+def next_hashes(hashes: Tensor) -> Tensor:
+    """Return the first slot's hashes from the weight's, or any slot's from the one before."""
+    x = hashes * MIX_1
+    return x ^ ((x >> 16) & 0xFFFF)
+
+
+def element_noise(hashes: Tensor) -> Tensor:
+    """Return the noise of each block's 64 elements, along a new last dimension."""
+    lanes = torch.arange(BLOCK, dtype=torch.int32, device=hashes.device)
+    return hashes.unsqueeze(-1) ^ (lanes * LANE_STRIDE)
 
 
 def for_weight(noise: Tensor | None) -> Tensor | int:

@@ -34,10 +34,6 @@ class MicroKeeper(Keeper):
             if lowest < 0 or highest >= form.block or in_last_block > (count - 1) % form.block:
                 raise StateError(f"'{INDICES}' holds positions outside their blocks")
 
-    def _fill(self, live: Entry, entry: Entry, form: Format, layout: Layout) -> None:
-        for key in MICRO_KEYS:
-            live[key].copy_(entry[key])
-
     def _save(self, entry: Entry, form: Format, shape: Dims, device: torch.device | None) -> Entry:
         saved = {key: entry[key].to(device) for key in MICRO_KEYS if key in entry}
         saved |= {

@@ -14,41 +14,37 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from surestep.backends.contract import Variant
-from surestep.backends.triton import norm
+from surestep.backends.triton import driver, norm
 from surestep.backends.triton.kernel import Kernel
-from surestep.state.formats import adam_format, micro_format
+from surestep.rules.adam import Adam
+from surestep.rules.lion import Lion
+from surestep.rules.sgd import SGD
+from tests.rules.invented import TwoSpeedRule
+from tests.support import BF16, FP16, FP32, micro_variant, variant
 
-FP32, BF16, FP16, FP64 = torch.float32, torch.bfloat16, torch.float16, torch.float64
+FP64, AMSGRAD = torch.float64, Adam(amsgrad=True, decoupled_weight_decay=False)
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-POINTERS = {"tiles": "*i32", "coefficients": "*fp64", "sums": "*fp64"}
-
-
-def adam(dtype, bits, rounding="nearest", amsgrad=False, grad=None):
-    form = adam_format(dtype, 4096, bits, rounding, amsgrad)
-    return Variant(form, dtype, grad or dtype, rounding == "stochastic")
-
-
-def micro(dtype, rounding, quant_block):
-    form = micro_format(dtype, rounding, 10, 0.01, quant_block)
-    return Variant(form, dtype, dtype, rounding == "stochastic")
+POINTERS = {"tiles": "*i32", "table": "*fp64", "sums": "*fp64"}
 
 
 VARIANTS = {
-    "fp64": adam(FP64, None),
-    "fp32": adam(FP32, 32),
-    "bf16 16-bit": adam(BF16, 16, "stochastic"),
-    "fp16 32-bit nearest": adam(FP16, 32, grad=FP32),
-    "fp32 8-bit amsgrad": adam(FP32, 8, amsgrad=True),
-    "bf16 8-bit": adam(BF16, 8, "stochastic"),
-    "bf16 4-bit": adam(BF16, 4, "stochastic"),
-    "fp16 4-bit compensated amsgrad": adam(FP16, 4, "compensated", amsgrad=True),
-    "micro fp32": micro(FP32, "nearest", 256),
-    "micro bf16 compensated": micro(BF16, "compensated", 32),
+    "fp64": variant(FP64, None),
+    "fp32": variant(FP32, 32),
+    "bf16 16-bit": variant(BF16, 16, "stochastic"),
+    "fp16 32-bit nearest": variant(FP16, 32, grad=FP32),
+    "fp32 8-bit amsgrad": variant(FP32, 8, rule=AMSGRAD),
+    "bf16 8-bit": variant(BF16, 8, "stochastic"),
+    "bf16 4-bit": variant(BF16, 4, "stochastic"),
+    "fp16 4-bit compensated amsgrad": variant(FP16, 4, "compensated", rule=AMSGRAD),
+    "lion bf16 4-bit": variant(BF16, 4, "stochastic", rule=Lion()),
+    "sgd bf16": variant(BF16, None, "stochastic", rule=SGD(has_momentum=False, nesterov=False)),
+    "invented fp32 8-bit": variant(FP32, 8, rule=TwoSpeedRule()),
+    "micro fp32": micro_variant(FP32, "nearest", 256),
+    "micro bf16 compensated": micro_variant(BF16, "compensated", 32),
 }
 
 
@@ -61,9 +57,9 @@ def build(function, constants, options, target):
 
 def facts(name, target):
     kernel = Kernel(VARIANTS[name], None)
-    build(kernel.rule.prologue, kernel.constants, {"num_warps": 1}, target)
+    prologue = build(driver.prologue, kernel.prologue, {"num_warps": 1}, target).asm
     build(norm.sum_squares, kernel.constants | norm.OPTIONS, norm.OPTIONS, target)
-    code = build(kernel.rule.update, kernel.constants, kernel.rule.OPTIONS, target).asm
+    code = build(kernel.module.update, kernel.constants, kernel.module.OPTIONS, target).asm
     if target == "gfx942":
         return {"size": len(code["hsaco"])}
     with tempfile.NamedTemporaryFile() as file:
@@ -72,6 +68,9 @@ def facts(name, target):
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = subprocess.check_output(command, text=True)
     result = {key: int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK", "LOCAL")}
+    # Triton zeroes a load's result first, so that must not be the register of its address.
+    clobbered = r"ld\.global\S* \{ (%rd\d+) \}, \[ \1 "
+    result["clobbered"] = re.findall(clobbered, prologue["ptx"] + code["ptx"])
     # The aligned path has no masks, so its accesses are those without a predicate.
     for kind in ("ld", "st"):
         pattern = rf"^\s*{kind}\.global(?:\.v(\d))?\.[a-z](\d+)"

@@ -17,7 +17,7 @@ def built(target, cache):
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
 def test_every_kind_compiles(target, tmp_path):
     kernels = built(target, tmp_path)
-    assert len(kernels) == 10
+    assert len(kernels) == 13
     assert all(facts["size"] > 0 for facts in kernels.values())
 
 
@@ -32,11 +32,14 @@ def test_sm_90_code_has_16_byte_accesses_and_no_spills(tmp_path):
         "bf16 8-bit": (6, 4),
         "bf16 4-bit": (4, 2),
         "fp16 4-bit compensated amsgrad": (5, 3),
+        "lion bf16 4-bit": (4, 2),
+        "sgd bf16": (4, 2),
+        "invented fp32 8-bit": (11, 7),
         "micro fp32": (8, 4),
         "micro bf16 compensated": (5, 3),
     }
     for name, facts in built("sm_90", tmp_path).items():
-        assert (facts["STACK"], facts["LOCAL"]) == (0, 0), name
+        assert (facts["STACK"], facts["LOCAL"], facts["clobbered"]) == (0, 0, []), name
         # A thread has 16 elements, so each of those bytes is one 16-byte access.
         assert facts["ld"]["16"] >= traffic[name][0], name
         assert facts["st"]["16"] >= traffic[name][1], name

@@ -9,7 +9,7 @@ from torch.nn import Parameter
 import surestep
 from tests.support import (
     BF16,
-    NUMBA,
+    LLVM,
     PORTABLE,
     Target,
     all_params,
@@ -105,7 +105,7 @@ def test_a_checkpoint_moves_to_the_cpu_and_back_and_resumes(setup):
     train(unbroken)
     torch.save(unbroken.state_dict(), file := io.BytesIO())
     file.seek(0)
-    on_cpu, resumed = setup.build(setup.params(NUMBA), PORTABLE), setup.build(clones(params), GPU)
+    on_cpu, resumed = setup.build(setup.params(LLVM), PORTABLE), setup.build(clones(params), GPU)
     on_cpu.load_state_dict(torch.load(file, weights_only=True))
     resumed.load_state_dict(on_cpu.state_dict())
     train(unbroken, resumed, start=3)

@@ -9,17 +9,16 @@ import torch
 from torch.nn import Parameter
 
 import surestep
-from surestep.backends.contract import Hyper, Span, Variant
+from surestep.backends.contract import Hyper, Span
 from surestep.planning import capture
-from surestep.state.formats import adam_format
-from tests.support import FP32, INTERPRETER, TARGETS, refused, set_gradients, train
+from tests.support import FP32, INTERPRETER, TARGETS, refused, set_gradients, train, variant
 
 if INTERPRETER not in TARGETS:
     pytest.skip("needs Triton's interpreter", allow_module_level=True)
 
 from surestep.backends.triton import kernel, port
 
-VARIANT = Variant(adam_format(FP32, 1, 32, "nearest", False), FP32, FP32, False)
+VARIANT = variant(FP32, 32)
 ADDRESSES = np.arange(10, dtype=np.int64).reshape(2, 5) * 4096
 
 
@@ -41,8 +40,8 @@ class Gpus:
             lambda t, where, **how: self.upload(t, where, **how) if how else move(t, where),
         )
         monkeypatch.setattr(port.GpuPort, "scratch", lambda p, _: SimpleNamespace(home=p.device))
-        monkeypatch.setattr(kernel.adam, "prologue", self)
-        monkeypatch.setattr(kernel.adam, "update", self)
+        monkeypatch.setattr(kernel.driver, "prologue", self)
+        monkeypatch.setattr(kernel.elementwise, "update", self)
 
     @contextmanager
     def guard(self, device):
@@ -81,7 +80,7 @@ def bound(index, lengths=(5000, 3)):
 
 
 def hyper(lr=0.1):
-    return Hyper(np.full((1, 8), lr), {})
+    return Hyper(np.full((1, 7), lr), {})
 
 
 def test_the_guard_the_stream_and_the_tables_follow_the_device(gpus):
@@ -137,7 +136,7 @@ def test_the_kernel_uses_64_bit_offsets():
     addresses = np.array([[t.data_ptr() - 4 * 2**32 * t.dim() for t in tensors]], np.int64)
     launch = kernel.load(VARIANT, torch.device("cpu")).bind([Span(2**32 + 5, 0, 0, 0, True)])
     launch._tiles, launch._spans[0, -1] = launch._tiles[:1], -(2**21)
-    launch(addresses, Hyper(np.array([[0.25, 0.9, 0.999, 0, 0, 0, 0, 1]]), {}))
+    launch(addresses, Hyper(np.array([[1, 1, 0.25, 0.9, 0.999, 0, 0]]), {}))
     torch.testing.assert_close(tensors[0], torch.full((5,), 0.75))
 
 
@@ -146,7 +145,7 @@ def test_a_tensor_lr_is_read_in_the_kernel(dtype, monkeypatch):
     tensors = [torch.ones(5), torch.ones(5), torch.zeros(()), torch.zeros(5), torch.zeros(5)]
     launch = kernel.load(VARIANT, torch.device("cpu")).bind([Span(5, 0, 0, 0, True)])
     table = Hyper(
-        np.array([[0, 0.9, 0.999, 0, 0, 0, 0, 1]]), {(0, 0): torch.tensor(0.25, dtype=dtype)}
+        np.array([[1, 1, 0, 0.9, 0.999, 0, 0]]), {(0, 2): torch.tensor(0.25, dtype=dtype)}
     )
     with monkeypatch.context() as patch:
         patch.delattr(Hyper, "on_host")
@@ -163,7 +162,7 @@ def test_many_tensors_and_groups_take_one_launch_for_each_dtype(monkeypatch):
         port.InterpreterPort, "launch", lambda _, k, n, *a, **c: launched.append((k, n))
     )
     train(optimizer, steps=1)
-    assert launched == [(kernel.adam.prologue, 3), (kernel.adam.update, 3)] * 2
+    assert launched == [(kernel.driver.prologue, 3), (kernel.elementwise.update, 3)] * 2
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,6 @@ from torch.nn import Parameter
 
 import surestep
 from surestep import backends
-from surestep.backends.contract import Variant
-from surestep.state.formats import adam_format
 from tests.support import (
     FP32,
     INTERPRETER,
@@ -20,6 +18,7 @@ from tests.support import (
     set_gradients,
     snapshot,
     train,
+    variant,
 )
 
 if INTERPRETER not in TARGETS:
@@ -32,13 +31,14 @@ from surestep.backends.triton import driver, kernel, noise
 
 
 @triton.jit
-def no_bias_correction(beta, step):
-    return beta * 0 + 1
+def miscounts(home, advances):
+    tl.store(home, tl.load(home) + 1)
+    return tl.load(home).to(tl.int32) + 5
 
 
 @triton.jit
-def does_not_compile(beta, step):
-    return tl.no_such_function(beta)
+def does_not_compile(home, advances):
+    return tl.no_such_function(home)
 
 
 @pytest.fixture(autouse=True)
@@ -50,12 +50,13 @@ def auto_means_triton(monkeypatch):
 
 @pytest.mark.parametrize(
     ("broken", "reason"),
-    [(no_bias_correction, "disagrees.*'weight' is wrong"), (does_not_compile, "failed to compile")],
+    [(miscounts, "disagrees.* differs in"), (does_not_compile, "failed to compile")],
 )
 def test_auto_warns_once_and_uses_portable_and_triton_raises(setup, monkeypatch, broken, reason):
-    monkeypatch.setattr(driver, "bias_correction", broken)
+    monkeypatch.setattr(driver, "_count_step", broken)
     auto, portable, named = (
-        setup.build(setup.params(), backend=name) for name in ("auto", "portable", "triton")
+        setup.build(setup.params(shapes=[(4096,)]), backend=name)
+        for name in ("auto", "portable", "triton")
     )
     with pytest.warns(surestep.FallbackWarning, match=reason) as caught:
         train(auto, portable)
@@ -79,12 +80,11 @@ def test_a_missing_c_compiler_is_named(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setattr(kernel, "_is_interpreted", lambda _: False)
-    monkeypatch.setattr(kernel.self_check, "compare", fail)
-    variant = Variant(adam_format(FP32, 1, 32, "nearest", False), FP32, FP32, False)
+    monkeypatch.setattr(kernel.self_check, "require_agreement", fail)
     monkeypatch.setattr(kernel, "port_of", lambda device: None)
     assert (
         "install gcc or clang"
-        in backends.choose("auto", variant, torch.device("cuda"), True).reason
+        in backends.choose("auto", variant(FP32, 32), torch.device("cuda"), True).reason
     )
 
 

@@ -1,18 +1,10 @@
-"""The backend of plain torch ops: the readable definition, and the fallback on any device."""
-
-from collections.abc import Callable
+"""The backend of plain torch ops: the fallback on any device, and the check on the kernels."""
 
 from torch import Tensor
 
 from surestep.backends.contract import Span, Variant
-from surestep.backends.portable import adam, micro_adam
+from surestep.backends.portable import elementwise, micro_adam
 from surestep.backends.portable.driver import Work
-from surestep.state.formats import AdamFormat, Format, MicroFormat
-
-_RULES: dict[type[Format], Callable[[Work], None]] = {
-    AdamFormat: adam.update,
-    MicroFormat: micro_adam.update,
-}
 
 
 def update(
@@ -23,4 +15,5 @@ def update(
     `arrays` has a matrix with one block a row for "weight", "grad" and each of the format's
     buffers. The step overwrites or replaces them. `steps` has each span's count of steps so far.
     """
-    _RULES[type(variant.format)](Work(variant, spans, arrays, steps, hyper))
+    module = elementwise if variant.is_elementwise else micro_adam
+    module.update(Work(variant, spans, arrays, steps, hyper))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from surestep.backends.contract import Span, Variant
-from surestep.state import halves, noise
+from surestep.state import counter, halves, noise
 from surestep.state.formats import BLOCK, HALF_DTYPES, RESIDUAL
 
 
@@ -32,7 +32,8 @@ class Work:
         # With one span, one row of coefficients serves every block.
         owner = self._owner if len(spans) > 1 else np.zeros(1, np.int64)
         self.hyper = hyper[self.column(np.asarray(self._spans.group)[owner])].unbind(-1)
-        self.step = steps[self.column(owner)].to(hyper.dtype) + 1
+        self.step_number = counter.next_step(steps)[self.column(owner)]
+        self.step = self.step_number.to(hyper.dtype)
         """The number of this step, from 1."""
 
     def column(self, values: NDArray[np.integer]) -> Tensor:
@@ -46,14 +47,18 @@ class Work:
         return np.asarray(np.minimum(left, block))
 
     @cached_property
-    def noise(self) -> Tensor:
+    def hashes(self) -> Tensor:
+        """The weight's hash for each run of 64 elements."""
         parts = self.variant.format.block // BLOCK
         first = np.asarray(self._spans.noise_block)[self._owner] + self._index * parts
         key = self.column(np.asarray(self._spans.noise_key)[self._owner].astype(np.int32))
         blocks = (
             self.column(first.astype(np.int32)) + torch.arange(parts, device=self._device).int()
         )
-        return noise.block_noise(key, self.step.to(torch.int32), blocks).flatten(1)
+        return noise.block_hashes(key, self.step_number, blocks)
+
+    def _weight_noise(self) -> Tensor | int:
+        return noise.for_weight(noise.element_noise(self.hashes).flatten(1))
 
     def narrow(self, *values: Tensor) -> list[Tensor]:
         """Convert values to the precision of the arithmetic."""
@@ -67,9 +72,9 @@ class Work:
     def store_weights(self, w: Tensor) -> None:
         dtype = self.variant.weight_dtype
         if self.variant.format.compensated:
-            w, self.arrays[RESIDUAL] = halves.split(w, dtype, noise.for_weight(self.noise))
+            w, self.arrays[RESIDUAL] = halves.split(w, dtype, self._weight_noise())
         elif self.variant.stochastic:
-            w = halves.round_stochastic(w, dtype, noise.for_weight(self.noise))
+            w = halves.round_stochastic(w, dtype, self._weight_noise())
         elif dtype in HALF_DTYPES:
             w = halves.round_nearest(w, dtype)
         self.arrays["weight"] = w

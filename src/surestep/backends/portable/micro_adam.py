@@ -21,24 +21,25 @@ from surestep.state.formats import (
 def update(work: Work) -> None:
     form = work.variant.format
     assert isinstance(form, MicroFormat)
-    lr, beta1, beta2, eps, weight_decay, alpha, _, clip = work.hyper
+    clip, sign, lr, beta1, beta2, eps, weight_decay, alpha = work.hyper
     decay, step_size = work.narrow(1 - lr * weight_decay, lr)
     share1, share2 = ((1 - beta) / (1 - beta**work.step) for beta in (beta1, beta2))
 
     lengths = work.column(work.block_lengths)
     is_real = torch.arange(form.block, device=lengths.device) < lengths
-    a = (work.arrays["grad"].float() * clip.float() + _load_error(work, form)).where(is_real, 0.0)
+    g = work.arrays["grad"].float() * (clip * sign).float()
+    a = (g + _load_error(work, form)).where(is_real, 0.0)
 
     indices, values = (work.arrays[key].view(len(a), form.window, -1) for key in (INDICES, VALUES))
-    rows, newest = torch.arange(len(a), device=a.device), work.step.long().view(-1) - 1
+    rows, newest = torch.arange(len(a), device=a.device), work.step_number.long().view(-1) - 1
     chosen, taken, error = _take_largest(work, form, a)
     indices[rows, newest % form.window] = chosen.to(torch.int16)
     values[rows, newest % form.window] = halves.round_nearest(taken, torch.bfloat16)
 
     m, v = torch.zeros_like(a), torch.zeros_like(a)
     for age in range(form.window):
-        slot = (newest - age) % form.window
-        at, value = indices[rows, slot].long() & (form.block - 1), values[rows, slot].float()
+        turn = (newest - age) % form.window
+        at, value = indices[rows, turn].long() & (form.block - 1), values[rows, turn].float()
         m.scatter_add_(1, at, (share1 * beta1**age).float() * value)
         v.scatter_add_(1, at, (share2 * beta2**age).float() * value * value)
     denominator = v.sqrt() + eps.float()

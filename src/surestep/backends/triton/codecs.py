@@ -1,6 +1,6 @@
-"""Loading and storing one tile of one moment, as `state.codecs` defines it. A block is a row.
+"""Loading and storing one tile of one slot, as `state.codecs` defines it. A block is a row.
 
-MOMENT is the index in `formats.MOMENTS`, so 0 is the signed one, and MOMENTS is how many there are.
+COLUMN is that of the slot's address. The address of its scales, if it has any, comes next.
 """
 
 import triton
@@ -15,9 +15,10 @@ from surestep.backends.triton.halves import (
     floats,
     load_floats,
     round_stochastic,
+    widen,
 )
-from surestep.backends.triton.noise import element_noise, for_weight
-from surestep.backends.triton.tables import BF16, BLOCK, FIRST_BUFFER, FP32, FP64
+from surestep.backends.triton.noise import element_noise, for_weight, fraction_plus
+from surestep.backends.triton.tables import BF16, BLOCK, FP32, FP64
 from surestep.state import codecs
 
 POISONED, SMALLEST_SCALE = tl.constexpr(codecs.POISONED), tl.constexpr(codecs.SMALLEST_SCALE)
@@ -63,63 +64,66 @@ def _encode4(x: tl.tensor, hashes: tl.tensor, SIGNED: tl.constexpr) -> tuple[tl.
     largest = tl.where(largest < SMALLEST_SCALE, 0.0, largest)
     largest = tl.where(largest == float("inf"), float("nan"), largest)
     top = tl.full(largest.shape, 49.0 if SIGNED else 65536.0, tl.float32)
-    stretched = tl.abs(x) * tl.where(largest > 0, tl.div_rn(top, largest), 0.0)[:, None]
-    stretched = tl.where(stretched > 0, stretched, 0.0)
-    u = ((element_noise(hashes) & 0xFFFF).to(tl.float32) + 0.5) * (1 / 65536)
+    # A block with a non-finite value gets arbitrary codes, and its scale makes them all NaN.
+    stretch = tl.where(largest > 0, tl.div_rn(top, largest), 0.0)
     if SIGNED:
-        root = tl.sqrt(tl.maximum(stretched - u * (1 - u), 0.0))
-        codes = (floats(bits(root) | (bits(x) & SIGN)) + (u + 8)).to(tl.int32) - 8
+        u_plus_8 = fraction_plus(hashes, 3)
+        u = u_plus_8 - 8
+        root = tl.sqrt(tl.maximum(tl.abs(x) * stretch[:, None] + (u * u - u), 0.0))
+        codes = (floats(bits(root) | (bits(x) & SIGN)) + u_plus_8).to(tl.int32) - 8
     else:
-        codes = tl.minimum(tl.maximum((tl.sqrt(tl.sqrt(stretched)) + u).to(tl.int32), 1), 16) - 1
+        # A rule that has taken the inner root already shares it.
+        root = tl.sqrt(tl.sqrt(x) * tl.sqrt(stretch)[:, None])
+        level = (root + fraction_plus(hashes, 0)).to(tl.int32)
+        codes = tl.minimum(tl.maximum(level, 2), 17) - 2
     return codes, round_stochastic(largest, for_weight(hashes), BF16)
 
 
 @triton.jit
-def load_moment(
+def load_slot(
     row: tl.tensor,
     start: tl.tensor,
     count: tl.tensor,
-    MOMENT: tl.constexpr,
-    MOMENTS: tl.constexpr,
-    BITS: tl.constexpr,
     ROWS: tl.constexpr,
+    COLUMN: tl.constexpr,
+    BITS: tl.constexpr,
+    SIGNED: tl.constexpr,
     FAST: tl.constexpr,
 ) -> tl.tensor:
-    address, offsets = tl.load(row + FIRST_BUFFER + MOMENT), memory.tile_offsets(ROWS, BLOCK)
+    address, offsets = tl.load(row + COLUMN), memory.tile_offsets(ROWS, BLOCK)
     if BITS >= 16:
         CODE: tl.constexpr = BF16 if BITS == 16 else FP32 if BITS == 32 else FP64
         x = load_floats(address, start, offsets, count, CODE, FAST)
     else:
-        scales, first = tl.load(row + FIRST_BUFFER + MOMENTS), start // BLOCK * MOMENTS + MOMENT
-        places, blocks = tl.arange(0, ROWS) * MOMENTS, tl.cdiv(count, BLOCK)
+        blocks = tl.cdiv(count, BLOCK)
+        SCALE: tl.constexpr = tl.uint8 if BITS == 8 else tl.int16
+        scales = memory.pointer(tl.load(row + COLUMN + 1), start // BLOCK, SCALE, False)
+        scale = memory.load(scales, tl.arange(0, ROWS), blocks, FAST)
         if BITS == 8:
-            base = memory.pointer(scales, first, tl.uint8, False)
-            scale = memory.load(base, places, blocks * MOMENTS, FAST).to(tl.int32)
             codes = memory.load(
                 memory.pointer(address, start, tl.uint8, FAST), offsets, count, FAST
             )
-            x = _decode8(codes.to(tl.int32), scale[:, None], MOMENT == 0)
+            x = _decode8(codes.to(tl.int32), scale.to(tl.int32)[:, None], SIGNED)
         else:
-            scale = load_floats(scales, first, places, blocks * MOMENTS, BF16, False)
             codes = memory.load_nibbles(address, start, blocks * BLOCK, ROWS, FAST)
-            x = _decode4(codes, scale[:, None], MOMENT == 0)
+            x = _decode4(codes, widen(scale, BF16)[:, None], SIGNED)
     return x
 
 
 @triton.jit
-def store_moment(
+def store_slot(
     row: tl.tensor,
     start: tl.tensor,
     count: tl.tensor,
     x: tl.tensor,
     hashes: tl.tensor,
-    MOMENT: tl.constexpr,
-    MOMENTS: tl.constexpr,
+    COLUMN: tl.constexpr,
     BITS: tl.constexpr,
+    SIGNED: tl.constexpr,
     FAST: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = x.shape[0]
-    address, offsets = tl.load(row + FIRST_BUFFER + MOMENT), memory.tile_offsets(ROWS, BLOCK)
+    address, offsets = tl.load(row + COLUMN), memory.tile_offsets(ROWS, BLOCK)
     if BITS >= 16:
         CODE: tl.constexpr = BF16 if BITS == 16 else FP32 if BITS == 32 else FP64
         if BITS == 16:
@@ -128,13 +132,12 @@ def store_moment(
     else:
         blocks = tl.cdiv(count, BLOCK)
         if BITS == 8:
-            codes, scale = _encode8(x, element_noise(hashes), MOMENT == 0)
+            codes, scale = _encode8(x, element_noise(hashes), SIGNED)
             memory.store(
                 memory.pointer(address, start, tl.uint8, FAST), offsets, codes, count, FAST
             )
         else:
-            codes, scale = _encode4(x, hashes, MOMENT == 0)
+            codes, scale = _encode4(x, hashes, SIGNED)
             memory.store_nibbles(address, start, codes, blocks * BLOCK, FAST)
-        scales, first = tl.load(row + FIRST_BUFFER + MOMENTS), start // BLOCK * MOMENTS + MOMENT
-        base = memory.pointer(scales, first, scale.dtype, False)
-        memory.store(base, tl.arange(0, ROWS) * MOMENTS, scale, blocks * MOMENTS, FAST)
+        scales = memory.pointer(tl.load(row + COLUMN + 1), start // BLOCK, scale.dtype, False)
+        memory.store(scales, tl.arange(0, ROWS), scale, blocks, FAST)

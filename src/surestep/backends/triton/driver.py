@@ -7,75 +7,76 @@ counter and works out the coefficients. Doing that in the main kernel would race
 import triton
 import triton.language as tl
 
-from surestep.backends.triton.halves import widen
+from surestep.backends.triton.halves import bits, floats, widen
 from surestep.backends.triton.memory import is_fast
 from surestep.backends.triton.tables import (
-    BETA1,
-    BETA2,
     BF16,
     CLIP,
-    COEFFICIENTS,
     FIRST_TILE,
     FP16,
     FP32,
     FP64,
     GRAD_SCALE,
     GROUP,
-    HYPER_COLUMNS,
+    IMMEDIATE,
     IS_LAST,
     LENGTH,
-    LR,
     SPAN_FIELDS,
     STEP,
     STEP_NUMBER,
 )
+from surestep.state import counter
+
+EXACT, EXACT_BITS = tl.constexpr(counter.EXACT), tl.constexpr(counter.EXACT_BITS)
+LARGEST_COUNT = tl.constexpr(float(counter.LARGEST))
 
 
 @triton.jit
-def hyperparameter(hyper: tl.tensor, spans: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
-    """Return one of this span's hyperparameters as fp64, from the table or from its tensor."""
-    group = tl.load(spans + tl.program_id(0) * SPAN_FIELDS + GROUP)
-    cell = hyper + (group * HYPER_COLUMNS + COLUMN) * 2
-    kind, payload = tl.load(cell), tl.load(cell + 1)
-    value = payload.to(tl.float64, bitcast=True)
-    if kind == FP32:
-        value = tl.load(payload.to(tl.pointer_type(tl.float32))).to(tl.float64)
-    if kind == FP64:
-        value = tl.load(payload.to(tl.pointer_type(tl.float64)))
-    if kind == BF16:
-        value = widen(tl.load(payload.to(tl.pointer_type(tl.int16))), BF16).to(tl.float64)
-    if kind == FP16:
-        value = widen(tl.load(payload.to(tl.pointer_type(tl.int16))), FP16).to(tl.float64)
-    return value
+def hyperparameter(cells: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
+    """Return one of a group's hyperparameters as fp64, from its row of cells or from its tensor."""
+    kind, payload = tl.load(cells + 2 * COLUMN), tl.load(cells + 2 * COLUMN + 1)
+    # Masks, not branches. In a branch, Triton 3.8 gives an fp64 load its address's own register,
+    # and zeroes that register first.
+    double = tl.load(payload.to(tl.pointer_type(tl.float64)), kind == FP64, other=0)
+    single = tl.load(payload.to(tl.pointer_type(tl.float32)), kind == FP32, other=0)
+    half = tl.load(payload.to(tl.pointer_type(tl.int16)), (kind == BF16) | (kind == FP16), other=0)
+    single = tl.where(kind == FP16, widen(half, FP16), single)
+    single = tl.where(kind == BF16, widen(half, BF16), single)
+    value = tl.where(kind == FP64, double, single.to(tl.float64))
+    return tl.where(kind == IMMEDIATE, payload.to(tl.float64, bitcast=True), value)
 
 
 @triton.jit
-def begin(
+def _count_step(home: tl.tensor, advances: tl.tensor) -> tl.tensor:
+    """Return this step's number, and advance the counter, as `state.counter` defines them."""
+    before = tl.load(home)
+    tl.debug_barrier()
+    beyond = tl.where(before >= LARGEST_COUNT, EXACT * 1.0, floats(bits(before) + 1))
+    tl.store(home, tl.where(advances, tl.where(before < EXACT, before + 1, beyond), before))
+    return tl.where(before < EXACT, before.to(tl.int32), bits(before) + (EXACT - EXACT_BITS)) + 1
+
+
+@triton.jit
+def prologue(
     spans: tl.tensor,
     addresses: tl.tensor,
     hyper: tl.tensor,
-    coefficients: tl.tensor,
+    table: tl.tensor,
     COLUMNS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Advance this span's counter. Return its coefficients' address, the step, lr and betas."""
-    span = tl.program_id(0)
-    out, clip = coefficients + span * COEFFICIENTS, hyperparameter(hyper, spans, GRAD_SCALE)
-    counter = tl.load(addresses + span * COLUMNS + STEP).to(tl.pointer_type(tl.float32))
-    before = tl.load(counter)
-    tl.debug_barrier()
-    counts = (tl.load(spans + span * SPAN_FIELDS + IS_LAST) != 0) & (clip == clip)
-    tl.store(counter, before + counts.to(tl.float32))
-    step = before.to(tl.float64) + 1
+    HYPER_COLUMNS: tl.constexpr,
+    COEFFICIENTS: tl.constexpr,
+    STORE_COEFFICIENTS: tl.constexpr,
+) -> None:
+    """Advance one span's counter, and write its row of the table of coefficients."""
+    index = tl.program_id(0)
+    span, out = spans + index * SPAN_FIELDS, table + index * COEFFICIENTS
+    cells = hyper + tl.load(span + GROUP) * (2 * HYPER_COLUMNS)
+    clip = hyperparameter(cells, GRAD_SCALE)
+    home = tl.load(addresses + index * COLUMNS + STEP).to(tl.pointer_type(tl.float32))
+    step = _count_step(home, (tl.load(span + IS_LAST) != 0) & (clip == clip)).to(tl.float64)
     tl.store(out + CLIP, clip)
     tl.store(out + STEP_NUMBER, step)
-    beta1, beta2 = hyperparameter(hyper, spans, BETA1), hyperparameter(hyper, spans, BETA2)
-    return out, step, hyperparameter(hyper, spans, LR), beta1, beta2
-
-
-@triton.jit
-def bias_correction(beta: tl.tensor, step: tl.tensor) -> tl.tensor:
-    """Return 1 - beta^step."""
-    return 1 - tl.exp(step * tl.log(beta))
+    STORE_COEFFICIENTS(out, cells, step)
 
 
 @triton.jit
@@ -92,8 +93,10 @@ def enter(
     tiles: tl.tensor,
     spans: tl.tensor,
     addresses: tl.tensor,
-    coefficients: tl.tensor,
+    table: tl.tensor,
     COLUMNS: tl.constexpr,
+    WIDE_COLUMNS: tl.constexpr,
+    COEFFICIENTS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Return this program's rows of the three tables, its start and count, and its path.
@@ -101,7 +104,7 @@ def enter(
     The path is 1 for a whole and aligned tile, 0 for any other, and -1 in a skipped step.
     """
     index, start, count = locate(tiles, spans, TILE)
-    row, own = addresses + index * COLUMNS, coefficients + index * COEFFICIENTS
-    clip, fast = tl.load(own + CLIP), is_fast(row, count == TILE, COLUMNS, STEP)
+    row, coefficients = addresses + index * COLUMNS, table + index * COEFFICIENTS
+    clip, fast = tl.load(coefficients + CLIP), is_fast(row, count == TILE, COLUMNS, WIDE_COLUMNS)
     path = tl.where(clip == clip, fast.to(tl.int32), -1)
-    return spans + index * SPAN_FIELDS, row, own, start, count, path
+    return spans + index * SPAN_FIELDS, row, coefficients, start, count, path

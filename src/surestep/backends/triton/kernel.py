@@ -4,7 +4,6 @@ import os
 import shutil
 from collections.abc import Callable
 from functools import cache
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,11 +22,8 @@ from surestep.backends.contract import (
     UnavailableError,
     Variant,
 )
-from surestep.backends.triton import adam, micro_adam, norm, tables
-from surestep.backends.triton.port import InterpreterPort, port_of
-from surestep.state.formats import AdamFormat, Format, MicroFormat
-
-_RULES: dict[type[Format], ModuleType] = {AdamFormat: adam, MicroFormat: micro_adam}
+from surestep.backends.triton import driver, elementwise, micro_adam, norm, tables
+from surestep.backends.triton.port import Port, port_of
 
 
 class _Table:
@@ -36,7 +32,7 @@ class _Table:
     A new upload goes to new memory, since a queued kernel may still need the old contents.
     """
 
-    def __init__(self, port: InterpreterPort) -> None:
+    def __init__(self, port: Port) -> None:
         self._port = port
         self._contents: NDArray[Any] = np.empty((0, 0, 0, 0))
         self._tensor, self._stream = torch.empty(0), None
@@ -94,36 +90,49 @@ class Launch:
             return sums.sum()
 
     def __call__(self, addresses: Addresses, hyper: Hyper) -> None:
-        port, rule, constants = self._kernel.port, self._kernel.rule, self._kernel.constants
+        kernel, port = self._kernel, self._kernel.port
         with port.guard():
             # Temporaries may go when this returns: torch reuses their memory in stream order.
             cells, _sources = self._hyper_cells(hyper)
             tiles, spans, rows, values = self._on_device(addresses.copy(), cells)
-            coefficients = port.scratch(self._count * tables.COEFFICIENTS.value)
-            options = {"COLUMNS": constants["COLUMNS"], "num_warps": 1}
-            port.launch(rule.prologue, self._count, spans, rows, values, coefficients, **options)
+            table = port.scratch(self._count * kernel.constants["COEFFICIENTS"])
+            port.launch(driver.prologue, self._count, spans, rows, values, table, **kernel.prologue)
             if len(self._tiles):
-                options = {**constants, **rule.OPTIONS}
+                options = {**kernel.constants, **kernel.module.OPTIONS}
                 port.launch(
-                    rule.update, len(self._tiles), tiles, spans, rows, coefficients, **options
+                    kernel.module.update, len(self._tiles), tiles, spans, rows, table, **options
                 )
 
 
 class Kernel:
-    def __init__(self, variant: Variant, port: InterpreterPort) -> None:
-        self.port, self.rule = port, _RULES[type(variant.format)]
+    def __init__(self, variant: Variant, port: Port) -> None:
+        self.port = port
+        self.module: Any = elementwise if variant.is_elementwise else micro_adam
+        store_coefficients, count = self.module.coefficients(variant)
+        shapes = {
+            "COLUMNS": FIRST_BUFFER + len(variant.format.buffers),
+            "COEFFICIENTS": tables.FIRST_COEFFICIENT.value + count,
+        }
+        self.prologue = {
+            **shapes,
+            "HYPER_COLUMNS": variant.rule.width(),
+            "STORE_COEFFICIENTS": store_coefficients,
+            "num_warps": 1,
+        }
         rounding = tables.STOCHASTIC if variant.stochastic else tables.NEAREST
         self.constants = {
-            "COLUMNS": FIRST_BUFFER + len(variant.format.buffers),
+            **shapes,
+            # Scales are too few for wide accesses, and so need no alignment.
+            "WIDE_COLUMNS": sum(1 << c for c, s in variant.streams.items() if s.follows is None),
             "WEIGHT_CODE": tables.DTYPE_CODES[variant.weight_dtype],
             "GRAD_CODE": tables.DTYPE_CODES[variant.grad_dtype],
             "ROUNDING": (tables.COMPENSATED if variant.format.compensated else rounding).value,
-            "TILE": self.rule.TILE,
-            **self.rule.constants(variant),
+            "TILE": self.module.TILE,
+            **self.module.constants(variant),
         }
 
     def bind(self, spans: list[Span]) -> Launch:
-        return Launch(self, spans, self.rule.TILE)
+        return Launch(self, spans, self.module.TILE)
 
     def bind_norm(self, spans: list[Span]) -> Callable[[Addresses], Tensor]:
         return Launch(self, spans, norm.OPTIONS["TILE"]).sum_squares
@@ -142,7 +151,7 @@ def _is_interpreted(function: object) -> bool:
 @cache
 def load(variant: Variant, device: torch.device) -> Kernel:
     """Return a kernel that has just shown, on this device, that it agrees with portable."""
-    interpreted = _is_interpreted(adam.update)
+    interpreted = _is_interpreted(elementwise.update)
     if interpreted != _is_interpreted(tl.max):
         raise UnavailableError(
             "TRITON_INTERPRET changed after Triton was imported; set it before starting Python"
@@ -158,7 +167,9 @@ def load(variant: Variant, device: torch.device) -> Kernel:
         )
     kernel = Kernel(variant, port_of(device))
     try:
-        difference = self_check.compare(kernel, variant, device)
+        self_check.require_agreement(kernel, variant, device, "Triton")
+    except UnavailableError:
+        raise
     except Exception as error:
         if not interpreted and c_compiler() is None:
             raise UnavailableError(
@@ -166,9 +177,4 @@ def load(variant: Variant, device: torch.device) -> Kernel:
                 "install gcc or clang, or set CC"
             ) from error
         raise
-    if difference:
-        raise UnavailableError(
-            f"the Triton kernel disagrees with the portable backend on {device} ({difference}); "
-            "try another version of Triton, and please report it"
-        )
     return kernel

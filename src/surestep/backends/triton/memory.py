@@ -12,12 +12,12 @@ from surestep.backends.triton.tables import BLOCK
 
 @triton.jit
 def is_fast(
-    row: tl.tensor, whole: tl.tensor, COLUMNS: tl.constexpr, SKIP: tl.constexpr
+    row: tl.tensor, whole: tl.tensor, COLUMNS: tl.constexpr, WIDE: tl.constexpr
 ) -> tl.tensor:
-    """Say whether the addresses in `row` are aligned, apart from the step counter's at SKIP."""
+    """Say whether the addresses in `row` are aligned, in the columns whose bit is set in WIDE."""
     merged = tl.load(row)
     for column in tl.static_range(1, COLUMNS):
-        if column != SKIP:
+        if (WIDE >> column) & 1:
             merged |= tl.load(row + column)
     return whole & ((merged & 15) == 0)
 

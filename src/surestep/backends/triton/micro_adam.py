@@ -6,13 +6,23 @@ import triton
 import triton.language as tl
 
 from surestep.backends.contract import Variant
-from surestep.backends.triton import driver, halves, memory, tables
+from surestep.backends.triton import driver, halves, memory, ops, tables
 from surestep.backends.triton.noise import block_hashes, element_noise
 from surestep.backends.triton.tables import BF16, BLOCK, FIRST_BUFFER, FP64
+from surestep.rules.declarations import GRAD_SIGN
+from surestep.rules.micro_adam import MicroAdam
 from surestep.state import formats
 
 SMALLEST_RANGE = tl.constexpr(formats.SMALLEST_RANGE)
 INDICES, VALUES, ERROR, BOUNDS = (tl.constexpr(FIRST_BUFFER.value + i) for i in range(4))
+
+# The columns of the hyperparameters, and the places of the coefficients.
+SIGN_COLUMN = tl.constexpr(GRAD_SIGN)
+LR, BETA1, BETA2, EPS, WEIGHT_DECAY, ALPHA = map(tl.constexpr, MicroAdam.columns().values())
+_COEFFICIENTS = 9
+SCALE, STEP_SIZE, DECAY, RATE1, SHARE1, RATE2, SHARE2, GUARD, ERROR_SHARE = (
+    tl.constexpr(tables.FIRST_COEFFICIENT.value + i) for i in range(_COEFFICIENTS)
+)
 
 TILE = formats.MicroFormat.block
 # No fused multiply-add: one different bit in the error could select different entries.
@@ -26,23 +36,23 @@ def constants(variant: Variant) -> dict[str, Any]:
     return {**sizes, "DENSITY": form.density}
 
 
+def coefficients(variant: Variant) -> tuple[Any, int]:
+    return _store_coefficients, _COEFFICIENTS
+
+
 @triton.jit
-def prologue(
-    spans: tl.tensor,
-    addresses: tl.tensor,
-    hyper: tl.tensor,
-    coefficients: tl.tensor,
-    COLUMNS: tl.constexpr,
-) -> None:
-    out, step, lr, beta1, beta2 = driver.begin(spans, addresses, hyper, coefficients, COLUMNS)
-    tl.store(out + 0, lr)
-    tl.store(out + 1, 1 - lr * driver.hyperparameter(hyper, spans, tables.WEIGHT_DECAY))
-    tl.store(out + 2, beta1)
-    tl.store(out + 3, (1 - beta1) / driver.bias_correction(beta1, step))
-    tl.store(out + 4, beta2)
-    tl.store(out + 5, (1 - beta2) / driver.bias_correction(beta2, step))
-    tl.store(out + 6, driver.hyperparameter(hyper, spans, tables.EPS))
-    tl.store(out + 7, driver.hyperparameter(hyper, spans, tables.ALPHA))
+def _store_coefficients(out: tl.tensor, cells: tl.tensor, step: tl.tensor) -> None:
+    lr, clip = driver.hyperparameter(cells, LR), driver.hyperparameter(cells, tables.GRAD_SCALE)
+    beta1, beta2 = driver.hyperparameter(cells, BETA1), driver.hyperparameter(cells, BETA2)
+    tl.store(out + SCALE, clip * driver.hyperparameter(cells, SIGN_COLUMN))
+    tl.store(out + STEP_SIZE, lr)
+    tl.store(out + DECAY, 1 - lr * driver.hyperparameter(cells, WEIGHT_DECAY))
+    tl.store(out + RATE1, beta1)
+    tl.store(out + SHARE1, (1 - beta1) / (1 - ops.power(beta1, step)))
+    tl.store(out + RATE2, beta2)
+    tl.store(out + SHARE2, (1 - beta2) / (1 - ops.power(beta2, step)))
+    tl.store(out + GUARD, driver.hyperparameter(cells, EPS))
+    tl.store(out + ERROR_SHARE, driver.hyperparameter(cells, ALPHA))
 
 
 @triton.jit
@@ -94,7 +104,7 @@ def _store_error(
 def _update_tile(
     span: tl.tensor,
     row: tl.tensor,
-    own: tl.tensor,
+    coefficients: tl.tensor,
     start: tl.tensor,
     count: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -108,9 +118,9 @@ def _update_tile(
     DENSITY: tl.constexpr,
     FAST: tl.constexpr,
 ) -> None:
-    at, step = memory.tile_offsets(TILE // BLOCK, BLOCK), tl.load(own + tables.STEP_NUMBER)
+    at, step = memory.tile_offsets(TILE // BLOCK, BLOCK), tl.load(coefficients + tables.STEP_NUMBER)
     g = halves.load_floats(tl.load(row + tables.GRAD), start, at, count, GRAD_CODE, FAST)
-    g = g.to(tl.float32) * tl.load(own + tables.CLIP).to(tl.float32)
+    g = g.to(tl.float32) * tl.load(coefficients + SCALE).to(tl.float32)
     a = g + _load_error(row, start, TILE, QUANT_BLOCK, FAST)
     a = tl.where(at < count, a, 0.0)
 
@@ -134,24 +144,30 @@ def _update_tile(
     tl.debug_barrier()
 
     m, v = tl.zeros_like(a), tl.zeros_like(a)
-    share1, share2 = tl.load(own + 3), tl.load(own + 5)
+    share1, share2 = tl.load(coefficients + SHARE1), tl.load(coefficients + SHARE2)
     for age in range(WINDOW):
-        slot = (newest + WINDOW - age) % WINDOW * KEEP
+        first = (newest + WINDOW - age) % WINDOW * KEEP
         for rank in range(KEEP):
-            is_here = at == (tl.load(indices + slot + rank).to(tl.int32) & (TILE - 1))
-            entry = halves.widen(tl.load(values + slot + rank), BF16)
+            is_here = at == (tl.load(indices + first + rank).to(tl.int32) & (TILE - 1))
+            entry = halves.widen(tl.load(values + first + rank), BF16)
             m = tl.where(is_here, m + share1.to(tl.float32) * entry, m)
             v = tl.where(is_here, v + share2.to(tl.float32) * entry * entry, v)
-        share1 *= tl.load(own + 2)
-        share2 *= tl.load(own + 4)
-    denominator, alpha = tl.sqrt_rn(v) + tl.load(own + 6).to(tl.float32), tl.load(own + 7)
+        share1 *= tl.load(coefficients + RATE1)
+        share2 *= tl.load(coefficients + RATE2)
+    denominator, alpha = (
+        tl.sqrt_rn(v) + tl.load(coefficients + GUARD).to(tl.float32),
+        tl.load(coefficients + ERROR_SHARE),
+    )
     direction = tl.where(denominator == 0, 0.0, tl.div_rn(m, denominator))
     direction += alpha.to(tl.float32) * error
 
     REAL: tl.constexpr = tl.float64 if WEIGHT_CODE == FP64 else tl.float32
     weights, residuals = tl.load(row + tables.WEIGHT), tl.load(row + COLUMNS - 1)
     w = halves.load_weights(weights, residuals, start, at, count, WEIGHT_CODE, ROUNDING, FAST)
-    w = tl.load(own + 1).to(REAL) * w - tl.load(own + 0).to(REAL) * direction
+    w = (
+        tl.load(coefficients + DECAY).to(REAL) * w
+        - tl.load(coefficients + STEP_SIZE).to(REAL) * direction
+    )
     first_block = tl.load(span + tables.NOISE_BLOCK) + start // BLOCK
     key = tl.load(span + tables.NOISE_KEY)
     noise = element_noise(block_hashes(key, step, first_block, TILE // BLOCK))
@@ -166,8 +182,10 @@ def update(
     tiles: tl.tensor,
     spans: tl.tensor,
     addresses: tl.tensor,
-    coefficients: tl.tensor,
+    table: tl.tensor,
     COLUMNS: tl.constexpr,
+    WIDE_COLUMNS: tl.constexpr,
+    COEFFICIENTS: tl.constexpr,
     WEIGHT_CODE: tl.constexpr,
     GRAD_CODE: tl.constexpr,
     ROUNDING: tl.constexpr,
@@ -177,12 +195,12 @@ def update(
     QUANT_BLOCK: tl.constexpr,
     DENSITY: tl.constexpr,
 ) -> None:
-    span, row, own, start, count, taken = driver.enter(
-        tiles, spans, addresses, coefficients, COLUMNS, TILE
+    span, row, coefficients, start, count, taken = driver.enter(
+        tiles, spans, addresses, table, COLUMNS, WIDE_COLUMNS, COEFFICIENTS, TILE
     )
     for path in tl.static_range(2):
         if taken == path:
             _update_tile(
-                span, row, own, start, count, COLUMNS, WEIGHT_CODE, GRAD_CODE, ROUNDING,
+                span, row, coefficients, start, count, COLUMNS, WEIGHT_CODE, GRAD_CODE, ROUNDING,
                 TILE, WINDOW, KEEP, QUANT_BLOCK, DENSITY, path == 1,
             )  # fmt: skip

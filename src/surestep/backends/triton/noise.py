@@ -27,8 +27,23 @@ def block_hashes(
 
 
 @triton.jit
+def next_hashes(hashes: tl.tensor) -> tl.tensor:
+    x = hashes * MIX_1
+    return x ^ ((x >> 16) & 0xFFFF)
+
+
+@triton.jit
 def element_noise(hashes: tl.tensor) -> tl.tensor:
     return hashes[:, None] ^ (tl.arange(0, BLOCK) * LANE_STRIDE)[None, :]
+
+
+@triton.jit
+def fraction_plus(hashes: tl.tensor, OCTAVE: tl.constexpr) -> tl.tensor:
+    """Return 2^OCTAVE + (each element's lower 16 bits + 0.5) / 65536, straight from the bits."""
+    SHIFT: tl.constexpr = 7 - OCTAVE
+    lanes = ((tl.arange(0, BLOCK) * LANE_STRIDE) & 0xFFFF) << SHIFT
+    blocks = ((hashes & 0xFFFF) << SHIFT) | (((127 + OCTAVE) << 23) | (1 << (SHIFT - 1)))
+    return (blocks[:, None] ^ lanes[None, :]).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """All that a launch asks of a device: its guard, its current stream, and memory for tables."""
 
+from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -13,11 +14,39 @@ _RESERVE = 2**17
 """Pinned int64 entries that are kept ready for captures: the tables of some 15,000 tensors."""
 
 
-class InterpreterPort:
-    """For Triton's interpreter, which runs on CPU tensors."""
-
+class Port(ABC):
     def __init__(self, device: torch.device) -> None:
         self.device = device
+
+    @abstractmethod
+    def guard(self) -> AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def stream(self) -> Any: ...
+
+    @abstractmethod
+    def is_capturing(self) -> bool: ...
+
+    @abstractmethod
+    def restock(self) -> None:
+        """Outside a capture, get ready what `upload` needs inside one."""
+
+    @abstractmethod
+    def upload(self, table: NDArray[Any]) -> Tensor: ...
+
+    @abstractmethod
+    def retain(self, table: Tensor, stream: Any) -> None:
+        """Keep a table's memory from being reused until `stream` has run what is queued on it."""
+
+    def scratch(self, count: int) -> Tensor:
+        return torch.empty(count, dtype=torch.float64, device=self.device)
+
+    def launch(self, kernel: Any, programs: int, *tables: Tensor, **constants: Any) -> None:
+        kernel[(programs,)](*tables, **constants)
+
+
+class InterpreterPort(Port):
+    """For Triton's interpreter, which runs on CPU tensors, at once and with no stream."""
 
     def guard(self) -> AbstractContextManager[Any]:
         # The interpreter computes with NumPy, which would warn where a GPU just gives inf or NaN.
@@ -30,22 +59,16 @@ class InterpreterPort:
         return False
 
     def restock(self) -> None:
-        """Outside a capture, get ready what `upload` needs inside one."""
+        pass
 
     def upload(self, table: NDArray[Any]) -> Tensor:
         return torch.from_numpy(table.copy())
 
-    def scratch(self, count: int) -> Tensor:
-        return torch.empty(count, dtype=torch.float64, device=self.device)
-
     def retain(self, table: Tensor, stream: Any) -> None:
-        """Keep a table's memory from being reused until `stream` has run what is queued on it."""
-
-    def launch(self, kernel: Any, programs: int, *tables: Tensor, **constants: Any) -> None:
-        kernel[(programs,)](*tables, **constants)
+        pass
 
 
-class GpuPort(InterpreterPort):
+class GpuPort(Port):
     """Under its guard, Triton launches on this device and on torch's current stream there."""
 
     def __init__(self, device: torch.device) -> None:
@@ -88,5 +111,5 @@ class GpuPort(InterpreterPort):
 
 
 @cache
-def port_of(device: torch.device) -> InterpreterPort:
+def port_of(device: torch.device) -> Port:
     return GpuPort(device) if device.type == "cuda" else InterpreterPort(device)

@@ -1,0 +1,1 @@
+"""The CPU backend: explicit vector code, compiled by LLVM through llvmlite on first use."""

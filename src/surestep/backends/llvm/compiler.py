@@ -1,0 +1,85 @@
+"""Turn emitted vector code into a function that can be called, for the CPU that runs it."""
+
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from llvmlite import binding, ir
+
+from surestep.backends.llvm.simd import Function
+from surestep.backends.llvm.threads import NativeFunction
+
+_LOCK = threading.RLock()
+_NAME = "surestep_kernel"
+_ENGINES: list[Any] = []
+"""Each owns a kernel's code, which a thread may still be running when Python exits."""
+
+
+@cache
+def _cpu() -> tuple[str, str]:
+    """Return the name and the features of the CPU to compile for.
+
+    The variables that overrule them are Numba's, and mean the same as there.
+    """
+    name = os.environ.get("NUMBA_CPU_NAME", binding.get_host_cpu_name())
+    features = os.environ.get("NUMBA_CPU_FEATURES", "" if name.lower() == "generic" else None)
+    if features is None:
+        try:
+            found = binding.get_host_cpu_features()
+        except RuntimeError:  # On some platforms LLVM knows only the name.
+            return name, ""
+        if os.environ.get("NUMBA_ENABLE_AVX") == "0":
+            found.update({feature: False for feature in found if feature.startswith("avx")})
+        features = found.flatten()
+    return name, features
+
+
+def has_avx512() -> bool:
+    """Say whether code is compiled for a CPU that narrows and widens lanes in one instruction."""
+    return "+avx512bw" in _cpu()[1].split(",")
+
+
+def _machine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    relocation = "static" if target.name.startswith("x86") else "default"
+    return target.create_target_machine(*_cpu(), opt=3, reloc=relocation, jit=True)
+
+
+def _optimise(module: Any, machine: Any) -> None:
+    if hasattr(binding, "PassManagerBuilder"):  # Before llvmlite 0.45.
+        builder, passes = binding.PassManagerBuilder(), binding.ModulePassManager()
+        builder.opt_level = 3
+        machine.add_analysis_passes(passes)
+        builder.populate(passes)
+        passes.run(module)
+    else:
+        tuning = binding.create_pipeline_tuning_options(speed_level=3)
+        tuning.slp_vectorization = False
+        builder = binding.create_pass_builder(machine, tuning)
+        builder.getModulePassManager().run(module, builder)
+
+
+class Compiled:
+    """A native function of one address. It lives as long as the process."""
+
+    def __init__(self, emit: Callable[[Function], None]) -> None:
+        with _LOCK:
+            machine, source = _machine(), ir.Module(_NAME, ir.Context())
+            source.triple, source.data_layout = machine.triple, str(machine.target_data)
+            with Function(source, _NAME) as function:
+                emit(function)
+            module = binding.parse_assembly(str(source))
+            module.verify()
+            _optimise(module, machine)
+            self._optimised = module.as_bitcode()
+            _ENGINES.append(engine := binding.create_mcjit_compiler(module, machine))
+            engine.finalize_object()
+            self.function = NativeFunction(engine.get_function_address(_NAME))
+
+    def assembly(self) -> str:
+        with _LOCK:
+            return str(_machine().emit_assembly(binding.parse_bitcode(self._optimised)))

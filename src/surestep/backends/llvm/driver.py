@@ -1,0 +1,170 @@
+"""The part of a kernel that every rule shares: tasks, partial blocks and step counters.
+
+Every thread runs the same function on one job. Threads take tasks from a shared counter until
+none is left, so any number of them may turn up. Whoever finishes the last task advances the step
+counters, so Python never sees weights and counters out of line.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from surestep.backends.contract import FIRST_BUFFER, GRAD, STEP, Span, Variant
+from surestep.backends.llvm import counter, halves
+from surestep.backends.llvm.compiler import has_avx512
+from surestep.backends.llvm.lanes import Order
+from surestep.backends.llvm.noise import SpanNoise
+from surestep.backends.llvm.simd import F32, F64, I8, I64, Array, Function, Value, Variable, select
+from surestep.state.formats import BLOCK, RESIDUAL, Buffer
+
+# The fields of a job, all int64: two counters, two counts, and the addresses of four tables.
+NEXT_TASK, DONE_TASKS, TASK_COUNT, SPAN_COUNT, TASKS, SPANS, ADDRESSES, HYPER = range(8)
+JOB_FIELDS = 8
+SUMS = HYPER
+"""The norm has no hyperparameters, and writes a table in their place."""
+TASK_FIELDS = 3
+"""A task is a span's index, and the start and length of a part of it."""
+
+_BLOCKS_AHEAD = 4
+"""From 2 to 8 gain about a twentieth with narrow state, and lose as much with fp32 state."""
+
+_GROUP, _NOISE_KEY, _NOISE_BLOCK, _IS_LAST = (
+    Span._fields.index(name) for name in ("group", "noise_key", "noise_block", "is_last")
+)
+
+
+@dataclass
+class Work:
+    """Whole blocks of one parameter, for a rule to update."""
+
+    variant: Variant
+    arrays: dict[str, Array]
+    blocks: Value
+    block_length: Value
+    """How many elements of each block are real. The rest of a partial block is zeros."""
+    hyper: Array
+    step: Value
+    """The number of this step, from 1, as fp64."""
+    noise: SpanNoise
+    order: Order
+
+    def __post_init__(self) -> None:
+        self.weights = halves.Weights(
+            self.variant, self.order, self.arrays["weight"], self.arrays.get(RESIDUAL)
+        )
+
+    @property
+    def is_tame(self) -> bool:
+        """Say whether the lower 16 bits of any NaN are zero: in bf16, codes, and the CPU's own."""
+        dtypes = {stream.real_dtype for stream in self.variant.streams.values()}
+        return dtypes <= {torch.bfloat16, torch.uint8}
+
+    def narrow(self, *values: Value) -> list[Value]:
+        """Convert values to the precision of the arithmetic."""
+        return [value.to(halves.ELEMENTS[self.variant.compute_dtype]) for value in values]
+
+    def gradient(self, index: Value) -> Value:
+        stored = self.arrays["grad"].load(index)
+        return self.narrow(halves.widen(stored, self.variant.grad_dtype, self.order))[0]
+
+    def block_of(self, key: str, block: Value) -> Array:
+        [buffer] = (buffer for buffer in self.variant.streams.values() if buffer.key == key)
+        return self.arrays[key] + block * buffer.per_block
+
+    def prefetch(self, block: Value) -> None:
+        """Ask for the memory of a later block."""
+        for buffer in self.variant.streams.values():
+            if buffer.follows is None:
+                start = self.block_of(buffer.key, block + _BLOCKS_AHEAD).view(I8)
+                for line in range(0, _block_bytes(buffer), 64):
+                    start.prefetch(line)
+
+
+Update = Callable[[Function, Work], None]
+
+
+def _block_bytes(buffer: Buffer) -> int:
+    return buffer.per_block * buffer.real_dtype.itemsize
+
+
+def is_narrow(variant: Variant) -> bool:
+    return all(stream.real_dtype.itemsize <= 2 for stream in variant.streams.values())
+
+
+def _order(variant: Variant) -> Order:
+    """Choose the lanes' order. MicroAdam's positions need that of memory."""
+    return Order(evens_first=variant.is_elementwise and is_narrow(variant) and not has_avx512())
+
+
+def tasks(function: Function, job: Array) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """Loop over the tasks that this thread takes: each one's index, and then its fields."""
+    task = Variable(function, (job + NEXT_TASK).fetch_and_increment())
+    with function.repeat_while(lambda: task.value < job[TASK_COUNT]):
+        fields = Array.at(job[TASKS], I64) + task.value * TASK_FIELDS
+        yield task.value, fields[0], fields[1], fields[2]
+        task.value = (job + NEXT_TASK).fetch_and_increment()
+
+
+def emit(function: Function, variant: Variant, update: Update) -> None:
+    """Emit the function that each thread runs."""
+    job = Array.at(function.argument, I64)
+    columns = FIRST_BUFFER + len(variant.format.buffers)
+    spans, addresses = Array.at(job[SPANS], I64), Array.at(job[ADDRESSES], I64)
+
+    for _, owner, start, length in tasks(function, job):
+        span, row = spans + owner * len(Span._fields), addresses + owner * columns
+        hyper = Array.at(job[HYPER], F64) + span[_GROUP] * variant.rule.width()
+        _emit_task(function, variant, update, span, row, hyper, start, length)
+
+        with function.when(((job + DONE_TASKS).fetch_and_increment() + 1).equals(job[TASK_COUNT])):
+            for index in function.loop(0, job[SPAN_COUNT]):
+                with function.when(spans[index * len(Span._fields) + _IS_LAST] > 0):
+                    count = Array.at(addresses[index * columns + STEP], F32)
+                    count[0] = counter.advanced(count[0])
+
+
+def _emit_task(
+    function: Function,
+    variant: Variant,
+    update: Update,
+    span: Array,
+    row: Array,
+    hyper: Array,
+    start: Value,
+    length: Value,
+) -> None:
+    block, streams = variant.format.block, variant.streams
+    order = _order(variant)
+    whole, rest = length // block, length % block
+    step = counter.next_step(Array.at(row[STEP], F32)[0]).to(F64)
+    scratch = {c: function.scratch(I8, _block_bytes(b)).address for c, b in streams.items()}
+    tail_bytes = {
+        column: (rest.constant(b.per_block) if b.padded else rest) * b.real_dtype.itemsize
+        for column, b in streams.items()
+    }
+
+    # The first round takes the whole blocks in place. A second takes a partial block through
+    # zeroed scratch and the same code, so no access is masked and none is out of bounds.
+    for round_ in function.loop(0, (rest > 0).to(I64) + 1):
+        is_tail = round_ > 0
+        first = start // block + round_ * whole
+        homes = {c: row[c] + first * _block_bytes(buffer) for c, buffer in streams.items()}
+        with function.when(is_tail):
+            for column, buffer in streams.items():
+                function.zero_bytes(scratch[column], _block_bytes(buffer))
+                function.copy_bytes(scratch[column], homes[column], tail_bytes[column])
+
+        arrays = {
+            b.key: Array.at(select(is_tail, scratch[c], homes[c]), halves.ELEMENTS[b.real_dtype])
+            for c, b in streams.items()
+        }
+        noise_block = span[_NOISE_BLOCK] + first * (block // BLOCK)
+        noise = SpanNoise(span[_NOISE_KEY], step.to(I64), noise_block, order)
+        blocks, real = select(is_tail, 1, whole), select(is_tail, rest, rest.constant(block))
+        update(function, Work(variant, arrays, blocks, real, hyper, step, noise, order))
+
+        with function.when(is_tail):
+            for column in streams:
+                if column != GRAD:
+                    function.copy_bytes(homes[column], scratch[column], tail_bytes[column])

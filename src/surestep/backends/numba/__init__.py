@@ -1,1 +1,0 @@
-"""The CPU backend: explicit vector code, compiled by Numba on first use."""

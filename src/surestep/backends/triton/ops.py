@@ -1,0 +1,59 @@
+"""The rules' vocabulary as Triton source. Generated functions see this module's names."""
+
+import triton
+import triton.language as tl
+
+from surestep.backends.triton import halves, memory
+from surestep.backends.triton.codecs import load_slot, store_slot
+from surestep.backends.triton.driver import hyperparameter
+from surestep.backends.triton.noise import element_noise, next_hashes
+from surestep.backends.triton.tables import BLOCK, WEIGHT
+
+__all__ = ["hyperparameter", "load_slot", "next_hashes", "store_slot"]
+
+OPS = {
+    "constant": "tl.full((), {!r}, tl.float64)",
+    "add": "{} + {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
+    "negate": "negate({})",
+    "abs": "tl.abs({})",
+    "square": "{0} * {0}",
+    "sqrt": "tl.sqrt({})",
+    "power": "power({}, {})",
+    "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "select": "tl.where({} < {}, {}, {})",
+}
+
+EXACT_OPS = OPS | {"divide": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+"""For fp32 state. Triton's plain root and division are off by up to two places, which rounded
+state hides."""
+
+
+@triton.jit
+def negate(x: tl.tensor) -> tl.tensor:
+    # Triton's own is 0 - x, which never gives -0.0.
+    return x * -1.0
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """Return a power of a base that is not negative."""
+    return tl.where(exponent == 0, 1.0, tl.exp(exponent * tl.log(base)))
+
+
+@triton.jit
+def store_weights(
+    row: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    w: tl.tensor,
+    hashes: tl.tensor,
+    COLUMNS: tl.constexpr,
+    CODE: tl.constexpr,
+    ROUNDING: tl.constexpr,
+    FAST: tl.constexpr,
+) -> None:
+    weights, residuals = tl.load(row + WEIGHT), tl.load(row + COLUMNS - 1)
+    at, noise = memory.tile_offsets(w.shape[0], BLOCK), element_noise(hashes)
+    halves.store_weights(weights, residuals, start, at, count, w, noise, CODE, ROUNDING, FAST)

@@ -1,0 +1,102 @@
+"""Write a rule's program as two Triton functions, which the elementwise kernels take as arguments.
+
+Each is plain statements, one for each node of the program. `print(function.src)` shows one.
+"""
+
+import hashlib
+import linecache
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any
+
+import triton
+
+from surestep.backends.contract import FIRST_BUFFER, Variant
+from surestep.backends.triton import ops, tables
+from surestep.rules.expressions import Expr
+from surestep.rules.tracing import evaluate
+from surestep.state.formats import SlotFormat
+
+_COEFFICIENTS_SIGNATURE = "out, cells, step"
+_UPDATE_SIGNATURE = (
+    "weight, gradient, remaining, coefficients, hashes, row, start, count, "
+    "COLUMNS: tl.constexpr, CODE: tl.constexpr, ROUNDING: tl.constexpr, FAST: tl.constexpr"
+)
+
+
+class _Body:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def assign(self, template: str, *operands: object) -> str:
+        """Add a statement, and return the name of its result."""
+        name = f"x{len(self.lines)}"
+        self.lines.append(f"{name} = {template.format(*operands)}")
+        return name
+
+    def table(self, templates: Mapping[str, str]) -> dict[str, Callable[..., str]]:
+        return {op: partial(self.assign, template) for op, template in templates.items()}
+
+
+@cache
+def _function(signature: str, *lines: str) -> Any:
+    body = "".join(f"    {line}\n" for line in lines)
+    # Older versions of Triton tell such arguments apart by their names alone.
+    name = "rule_" + hashlib.blake2s(body.encode(), digest_size=8).hexdigest()
+    text, file, names = f"def {name}({signature}):\n{body}", f"<{name}>", dict(vars(ops))
+    # Triton reads a function's source, which it finds here as it would a notebook cell's.
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    exec(compile(text, file, "exec"), names)
+    return triton.jit(names[name])
+
+
+def coefficients(variant: Variant) -> Any:
+    """Return the function that works out a span's coefficients, in fp64, and stores them."""
+    body = _Body()
+
+    def read(leaf: Expr) -> str:
+        return (
+            "step" if leaf.op == "step" else body.assign("hyperparameter(cells, {})", leaf.detail)
+        )
+
+    known: dict[Expr, str] = {}
+    for place, node in enumerate(variant.program.coefficients, tables.FIRST_COEFFICIENT.value):
+        value = evaluate(node, known, body.table(ops.OPS), read)
+        body.lines.append(f"tl.store(out + {place}, {value})")
+    return _function(_COEFFICIENTS_SIGNATURE, *body.lines)
+
+
+def update(variant: Variant) -> Any:
+    """Return the function that loads a tile's slots, and stores its new weights and slots."""
+    program, form, body = variant.program, variant.format, _Body()
+    assert isinstance(form, SlotFormat)
+    columns = {buffer.key: column for column, buffer in enumerate(form.buffers, FIRST_BUFFER)}
+    formats = [f"{columns[slot.key]}, {form.bits}, {slot.signed}, FAST" for slot in form.slots]
+
+    known = {}
+    for place, node in enumerate(program.coefficients, tables.FIRST_COEFFICIENT.value):
+        is_literal = node.op == "constant"
+        wide = ops.OPS["constant"].format(node.detail) if is_literal else None
+        known[node] = body.assign("{}.to(weight.dtype)", wide or f"tl.load(coefficients + {place})")
+
+    def read(leaf: Expr) -> str:
+        if leaf.op != "stored":
+            return leaf.op
+        return body.assign(
+            "load_slot(row, start, count, weight.shape[0], {})", formats[leaf.detail]
+        )
+
+    is_exact = form.bits == 32 and variant.compute_dtype.itemsize == 4
+    table = body.table(ops.EXACT_OPS if is_exact else ops.OPS)
+    *slots, weight = (evaluate(x, known, table, read) for x in (*program.slots, program.weight))
+    if form.is_quantised:
+        # Several threads read each scale, and all must have it before one overwrites it.
+        body.lines.append("tl.debug_barrier()")
+    # The weights go first, which frees their registers.
+    how = "COLUMNS, CODE, ROUNDING, FAST"
+    body.lines.append(f"store_weights(row, start, count, {weight}, hashes, {how})")
+    hashes = "hashes"
+    for slot, value, how in zip(form.slots, slots, formats):
+        hashes = hashes if slot.shares_noise else body.assign("next_hashes({})", hashes)
+        body.lines.append(f"store_slot(row, start, count, {value}, {hashes}, {how})")
+    return _function(_UPDATE_SIGNATURE, *body.lines)

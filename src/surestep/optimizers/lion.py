@@ -1,0 +1,60 @@
+"""Lion. The update rule itself is in `rules/lion.py`."""
+
+from torch import Tensor
+
+from surestep.optimizers.base import Params
+from surestep.optimizers.elementwise import ElementwiseOptimizer
+from surestep.optimizers.options import Backend, Group, Options, WeightRounding
+from surestep.rules import lion
+
+
+class Lion(ElementwiseOptimizer):
+    """Lion (Chen et al., arXiv 2302.06675): each weight moves by lr, in its momentum's direction.
+
+    It keeps one moment, so its state is half of Adam's. Its checkpoints move to and from the
+    lion-pytorch package's.
+
+    Args:
+        params: Parameters, (name, parameter) pairs, or dicts that define groups.
+        lr: The learning rate. Start with a third to a tenth of AdamW's. Like `betas` and
+            `weight_decay`, it may be a one-element tensor on any device.
+        betas: The momentum's share in each step's direction, and its decay rate.
+        weight_decay: Decoupled, as in `AdamW`: each step shrinks the weights by lr * weight_decay.
+        maximize: Ascend the gradient.
+        state_bits, weight_rounding, seed, backend, max_grad_norm: As in `Adam`.
+
+    Example:
+        >>> import torch, surestep
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = surestep.Lion([weight], lr=0.25)
+        >>> weight.grad = torch.tensor([100.0, -0.01])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.7500, 1.2500])
+    """
+
+    _rule_type = lion.Lion
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float | Tensor = 0.0,
+        *,
+        maximize: bool = False,
+        state_bits: int | None = None,
+        weight_rounding: WeightRounding = "stochastic",
+        seed: int = 0,
+        backend: Backend = "auto",
+        max_grad_norm: float | Tensor | None = None,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
+        options = Options(backend, state_bits, weight_rounding, seed)
+        super().__init__(params, defaults, options, max_grad_norm)
+
+    def _loaded_group(self, saved: Group, live: Group) -> Group:
+        # Adam and its relatives save all that Lion does, and more.
+        if "eps" in saved and "eps" not in live:
+            raise ValueError("a group has 'eps', so it is another optimizer's.")
+        return super()._loaded_group(saved, live)

@@ -1,0 +1,204 @@
+"""Check a state dict, and bring its entries to this rank. Nothing here changes an optimizer."""
+
+from collections.abc import Mapping, Set
+from copy import deepcopy
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surestep.optimizers.options import Group
+from surestep.optimizers.plain import plain
+from surestep.optimizers.saving import (
+    FSDP1_SHARD,
+    StateDict,
+    fsdp1_shard,
+    param_ids,
+    stacked_lengths,
+)
+from surestep.planning import parameters, shards, stacks
+from surestep.planning.parameters import Request
+from surestep.state.formats import SHARD
+from surestep.state.keeper import Entry, Keeper, StateError, check_readable
+from surestep.state.layout import fits_storage
+
+
+def refusal(reason: str) -> ValueError:
+    return ValueError(f"This checkpoint cannot be loaded, and nothing was changed: {reason}")
+
+
+class Progress:
+    """A load frees the old state before it builds the new, so it cannot be undone if it fails."""
+
+    is_finished = True
+
+    def require_finished(self) -> None:
+        if not self.is_finished:
+            raise RuntimeError(
+                "load_state_dict() did not finish, perhaps for lack of memory, so some parameters "
+                "have no state. Load a checkpoint again before you step or save."
+            )
+
+
+def check_structure(state_dict: StateDict, groups: list[Group]) -> None:
+    saved = state_dict.get("param_groups")
+    if not isinstance(state_dict.get("state"), Mapping) or not isinstance(saved, list | tuple):
+        raise refusal("it needs the keys 'state' and 'param_groups'. Pass optimizer.state_dict().")
+    if not all(isinstance(g, dict) and isinstance(g.get("params"), list | tuple) for g in saved):
+        raise refusal("each of its parameter groups must be a dict with a list of 'params'.")
+    sizes, live_sizes = ([len(group["params"]) for group in each] for each in (saved, groups))
+    if sizes != live_sizes:
+        raise refusal(
+            f"its parameter groups have sizes {sizes}, which doesn't match the optimizer's "
+            f"{live_sizes}. Build the optimizer with the same groups as the one that was saved."
+        )
+    ids = list(param_ids(state_dict))
+    if not all(isinstance(i, int | str) for i in ids) or len(set(ids)) != len(ids):
+        raise refusal("its groups must name each parameter once, by a number or a string.")
+
+
+def check_values(saved: Group, defaults: Group) -> None:
+    """Raise ValueError unless the values of a saved group are safe to compare, read and copy."""
+    for key, value in saved.items():
+        try:
+            _check_value(key, value, defaults)
+        except StateError as error:
+            raise ValueError(f"in a parameter group, {error}. Mend or remove that key.") from None
+
+
+def _check_value(key: object, value: object, defaults: Group) -> None:
+    _check_copyable(key, value)
+    if key == "param_names" and not isinstance(value, list | tuple):
+        needed = "a list of names"
+    elif isinstance(defaults.get(str(key)), tuple) and isinstance(value, Mapping | Set):
+        needed = "a tuple of numbers"
+    elif key in defaults and _is_scalar(defaults[str(key)]) and not _is_scalar(value):
+        needed = "a single number or flag"
+    else:
+        return
+    shape = f" of shape {tuple(value.shape)}" if isinstance(value, Tensor) else ""
+    raise StateError(f"'{key}' is a {type(value).__name__}{shape}, where {needed} is needed")
+
+
+def _is_scalar(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1
+    return isinstance(value, Real | np.bool_ | None)
+
+
+def _check_copyable(key: object, value: object) -> None:
+    """torch makes a deep copy of the groups."""
+    if isinstance(value, Tensor):
+        check_readable(key, shards.local(value))
+        if not value.is_leaf:
+            raise StateError(f"'{key}' is part of an autograd graph, and must be detached")
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_copyable(key, item)
+    else:
+        try:
+            deepcopy(value)
+        except Exception as error:
+            raise StateError(f"'{key}' cannot be copied ({error})") from None
+
+
+def checked_entries(
+    state_dict: StateDict, requests: list[Request], keeper: Keeper, is_surely_ours: bool
+) -> tuple[list[tuple[Request, Entry]], dict[Any, Any]]:
+    """Return this rank's part of each saved entry, and the state that is no parameter's.
+
+    If the groups are surely this optimizer's, unknown keys are taken for a wrapper's, and kept.
+    """
+    shard = fsdp1_shard(requests)
+    if shard and state_dict.get(FSDP1_SHARD, shard) != shard:
+        raise refusal(
+            f"it holds another shard's state: [world size, rank] is {state_dict[FSDP1_SHARD]} "
+            f"there and {shard} here. Load each rank's own, or use FSDP.optim_state_dict. If the "
+            f"two ranks are replicas, delete the key '{FSDP1_SHARD}'."
+        )
+    others, entries = dict(state_dict["state"]), []
+    for index, request in zip(param_ids(state_dict), requests):
+        entry = others.pop(index, {})
+        try:
+            if not isinstance(entry, Mapping):
+                raise StateError(f"it is a {type(entry).__name__}, not a dict")
+            # A flattened checkpoint gives an empty dict for each live key that was not saved.
+            entry = {
+                key: value
+                for key, value in entry.items()
+                if key not in keeper.keys or not isinstance(value, dict) or value
+            }
+            if not is_surely_ours and (unknown := entry.keys() - keeper.keys):
+                raise StateError(f"the keys {sorted(map(str, unknown))} are unknown")
+            if entry:
+                entries.append((request, _checked_entry(entry, request, keeper)))
+        except StateError as error:
+            raise refusal(
+                f"in the state of {request.label}, {error}. Check that it was saved whole, "
+                "from the same model and the same kind of optimizer."
+            ) from None
+    # A number or a tensor as a key would later be taken for a parameter.
+    strays = [
+        key
+        for key, value in others.items()
+        if not isinstance(key, str) or (isinstance(value, Mapping) and "step" in value)
+    ]
+    if strays:
+        raise refusal(f"it has state for {strays[0]!r}, which is in none of its parameter groups.")
+    return entries, others
+
+
+def _checked_entry(entry: Entry, request: Request, keeper: Keeper) -> Entry:
+    for key in entry.keys() - keeper.keys:
+        plain(entry[key], lambda tensor, key=key: _check_extra(key, tensor))  # type: ignore[misc]
+    if keeper.keys.isdisjoint(entry):
+        return entry
+    if missing := [key for key in keeper.required_keys(request.format) if key not in entry]:
+        raise StateError(f"the keys {missing} are missing")
+    for key in keeper.shaped_keys & entry.keys():
+        entry[key] = shards.local_part(request.param, key, entry[key])
+    for key, (length, padded) in stacked_lengths(request, keeper).items():
+        entry[key] = stacks.unstack(request.param, key, entry.get(key), padded)[:length]
+    if keeper.local_keys:
+        _check_shard(entry, stacks.identity(request.param))
+    if "step" in entry:
+        entry["step"] = shards.local(entry["step"])
+    shape = tuple(shards.local(request.param).shape)
+    entry = keeper.normalised(entry, request.format, shape)
+    keeper.check(entry, request.format, shape)
+    return entry
+
+
+def _check_extra(key: object, tensor: Tensor) -> Tensor:
+    """Refuse a wrapper's tensor that cannot be copied. A subclass answers for its own memory."""
+    if tensor.is_meta or (
+        tensor.layout == torch.strided and not tensor.is_nested and not fits_storage(tensor)
+    ):
+        raise StateError(f"'{key}' holds no data")
+    return tensor
+
+
+def live_entry(request: Request, entry: Entry, keeper: Keeper) -> Entry:
+    """Return a checked entry as a live one that shares no memory with it."""
+    device = shards.local(request.param).device
+
+    def copied(tensor: Tensor) -> Tensor:
+        stays = shards.is_dtensor(tensor)
+        return tensor.detach().clone() if stays else tensor.detach().to(device, copy=True)
+
+    extra = {key: plain(value, copied) for key, value in entry.items() if key not in keeper.keys}
+    if len(extra) == len(entry):
+        return extra
+    return parameters.make_state(request, entry | extra, keeper, keeper.keys)
+
+
+def _check_shard(entry: Entry, identity: list[int] | None) -> None:
+    shard = entry.get(SHARD)
+    if isinstance(shard, Tensor):
+        check_readable(SHARD, shard)
+        if identity is None or shard.shape != (len(identity),) or shard.tolist() != identity:
+            raise stacks.resharded(SHARD)
+    elif identity is not None:
+        raise stacks.resharded(SHARD)

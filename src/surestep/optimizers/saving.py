@@ -1,0 +1,115 @@
+"""From an optimizer's live state to a state dict."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surestep._torch_private import is_fsdp1_shard
+from surestep.optimizers.plain import plain
+from surestep.planning import shards, stacks
+from surestep.planning.parameters import Request
+from surestep.state.coded import CodedTensor
+from surestep.state.formats import ORDER, RESIDUAL, SHARD
+from surestep.state.keeper import Entry, Keeper
+from surestep.state.layout import Layout
+
+StateDict = dict[str, Any]
+FSDP1_SHARD = "fsdp1_shard"
+
+
+def param_ids(state_dict: StateDict) -> Iterator[Any]:
+    return (index for group in state_dict["param_groups"] for index in group["params"])
+
+
+def fsdp1_shard(requests: list[Request]) -> list[int] | None:
+    params = (request.param for request in requests if is_fsdp1_shard(request.param))
+    return next(map(stacks.identity, params), None)
+
+
+def stacked_lengths(request: Request, keeper: Keeper) -> dict[str, tuple[int, int]]:
+    """Return this rank's length and the padded one, for each key that is saved as a stack."""
+    param, form = request.param, request.format
+    if not (keeper.local_keys and shards.is_dtensor(param)):
+        return {}
+    shapes = tuple(shards.local(param).shape), stacks.largest_shard(param)
+    local, largest = (form.count(Layout(shape, ())) for shape in shapes)
+    size = len(stacks.identity(param) or ())
+    return {SHARD: (size, size)} | {
+        buffer.key: (buffer.length(local, form.block), buffer.length(largest, form.block))
+        for buffer in form.buffers
+        if buffer.key in keeper.local_keys
+    }
+
+
+def save(state_dict: StateDict, requests: list[Request], keeper: Keeper) -> StateDict:
+    """Return `state_dict`, whose entries are the live ones, with each in the saved form.
+
+    Either all its tensors are the live ones, as in torch, or none is. A mix would pair one step's
+    moments with a later step's counter, if the dict were held while training goes on.
+    """
+    live = state_dict["state"]
+    owners = {i: request for i, request in zip(param_ids(state_dict), requests) if live.get(i)}
+    # Copies are kept off the accelerator. That goes for all tensors or none, since distributed
+    # checkpoint refuses a mix of devices.
+    to_host = any(_needs_a_copy(live[i], keeper) for i in owners) and not any(
+        shards.is_dtensor(request.param) or is_fsdp1_shard(request.param) for request in requests
+    )
+    device = torch.device("cpu") if to_host else None
+    saved = {i: _saved_entry(live[i], request, keeper, device) for i, request in owners.items()}
+    copies = not all(_is_all_live(saved[i], live[i], keeper) for i in owners)
+
+    def copied(tensor: Tensor) -> Tensor:
+        return tensor.detach().clone()
+
+    def for_caller(tensor: Tensor) -> Tensor:
+        return copied(tensor) if device is None else tensor.detach().to(device, copy=True)
+
+    for index, entry in saved.items() if copies else ():
+        for key, value in live[index].items():
+            if key not in keeper.keys:
+                entry[key] = plain(value, for_caller)
+            elif _shares_memory(entry.get(key), value):
+                entry[key] = copied(entry[key])
+    groups = plain(state_dict["param_groups"], lambda t: copied(t) if copies or t.grad_fn else t)
+    result = {**state_dict, "state": {**live, **saved}, "param_groups": groups}
+    # At the top, where FSDP1 drops it when it gathers the state, and torch's optimizers ignore it.
+    shard = fsdp1_shard(requests)
+    return {**result, FSDP1_SHARD: shard} if shard else result
+
+
+def _needs_a_copy(entry: Entry, keeper: Keeper) -> bool:
+    """Say whether an entry has codes, or keys of the caller's, who may replace their values."""
+    has_codes = RESIDUAL in entry or any(isinstance(v, CodedTensor) for v in entry.values())
+    return has_codes or not keeper.keys.issuperset(entry)
+
+
+def _shares_memory(saved: object, live: object) -> bool:
+    if not (isinstance(saved, Tensor) and isinstance(live, Tensor)):
+        return False
+    first, second = (shards.local(tensor).untyped_storage() for tensor in (saved, live))
+    return first.data_ptr() == second.data_ptr()
+
+
+def _is_all_live(saved: Entry, live: Entry, keeper: Keeper) -> bool:
+    changing = saved.keys() - {ORDER, SHARD}
+    is_shared = all(_shares_memory(saved[key], live.get(key)) for key in changing)
+    return is_shared and not _needs_a_copy(live, keeper)
+
+
+def _saved_entry(
+    live: Entry, request: Request, keeper: Keeper, device: torch.device | None
+) -> Entry:
+    """Return the saved form of the keeper's keys."""
+    if keeper.keys.isdisjoint(live):
+        return {}
+    param, entry = request.param, {key: shards.local(value) for key, value in live.items()}
+    saved = keeper.save(entry, request.format, tuple(shards.local(param).shape), device)
+    for key in keeper.shaped_keys & saved.keys():
+        # FSDP1 needs one dtype for all the state of a flat parameter.
+        widens = is_fsdp1_shard(param) and saved[key].dtype == torch.bfloat16
+        saved[key] = shards.distributed_like(param, saved[key].float() if widens else saved[key])
+    for key, (_, padded) in stacked_lengths(request, keeper).items():
+        saved[key] = stacks.stack(param, saved[key], padded)
+    return saved

@@ -1,0 +1,178 @@
+"""One parameter, checked and made ready for a kernel."""
+
+import warnings
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from surestep import backends
+from surestep.backends.contract import Span, UnavailableError, Variant
+from surestep.planning import shards, stacks, subclasses
+from surestep.rules.declarations import Rule
+from surestep.state.formats import BLOCK, HALF_DTYPES, REAL_DTYPES, SHARD, Format
+from surestep.state.keeper import Entry, Keeper, StateError
+from surestep.state.layout import Layout, fits_storage, has_address, overlaps_itself
+from surestep.state.noise import parameter_key
+
+
+class Request(NamedTuple):
+    """What the optimizer wants for one parameter."""
+
+    param: Tensor
+    label: str
+    group: int
+    position: int
+    rule: Rule
+    format: Format
+    backend: str
+    weight_rounding: str
+    seed: int
+
+
+class Route(NamedTuple):
+    """How a parameter is updated. Those with equal routes share a launch."""
+
+    variant: Variant
+    device: torch.device
+    choice: backends.Choice
+    stages_weight: bool
+    stages_grad: bool
+    addressable: bool
+
+
+@dataclass
+class Checked:
+    """A parameter that can take a step, and all that its batch needs to know."""
+
+    request: Request
+    weight: Tensor
+    grad: Tensor
+    entry: Entry
+    layout: Layout
+    route: Route
+    is_ready: bool
+    """Whether a kernel may see `entry` as it is."""
+    renewed: set[str]
+    """The keys of `entry` that must be created, converted or copied first."""
+
+    @property
+    def span(self) -> Span:
+        request = self.request
+        start = shards.flat_offset(request.param, self.layout.order)
+        key = parameter_key(request.seed, request.position)
+        return Span(request.format.count(self.layout), request.group, key, start // BLOCK, True)
+
+
+def _problem(weight: Tensor, grad: Tensor) -> str | None:
+    if grad.layout != torch.strided:
+        return (
+            "has a sparse gradient, and sparse gradients are not supported. Use "
+            "torch.optim.SparseAdam or torch.optim.SGD for it, or make it dense "
+            "(nn.Embedding(sparse=False))"
+        )
+    if weight.layout != torch.strided or weight.is_nested:
+        return "is sparse or nested. Make it a dense tensor"
+    if weight.dtype not in REAL_DTYPES or grad.dtype not in REAL_DTYPES:
+        return (
+            f"has dtype {weight.dtype} and a gradient of {grad.dtype}. Each must be float32, "
+            "bfloat16, float16, float64 or complex"
+        )
+    if weight.is_meta:
+        return "is on the meta device and holds no data. Materialise the model first (to_empty)"
+    if (grad.shape, grad.device, grad.is_complex()) != (
+        weight.shape,
+        weight.device,
+        weight.is_complex(),
+    ):
+        return (
+            f"is {tuple(weight.shape)}, {weight.dtype} on {weight.device}, but its gradient is "
+            f"{tuple(grad.shape)}, {grad.dtype} on {grad.device}. Compute the gradient anew"
+        )
+    if not (fits_storage(weight) and fits_storage(grad)):
+        return "or its gradient has had its storage freed or shrunk. Restore it before the step"
+    if overlaps_itself(weight):
+        return (
+            "has elements that share memory, as after expand(), so they would overlap in the "
+            "update. Give it memory of its own with .clone() or .contiguous()"
+        )
+    for tensor, what in ((weight, "is"), (grad, "has a gradient that is")):
+        if cause := subclasses.problem(tensor, is_written=tensor is weight):
+            return (
+                f"{what} a {type(tensor).__name__}, a tensor subclass that cannot be updated a "
+                f"part at a time ({cause}). Use plain tensors, or that subclass's own optimizer"
+            )
+    return None
+
+
+def route(request: Request, weight: Tensor, grad: Tensor, layout: Layout) -> Route:
+    weight_dtype = REAL_DTYPES[weight.dtype]
+    stochastic = (
+        weight_dtype in HALF_DTYPES
+        and request.weight_rounding != "nearest"
+        and not request.format.compensated
+    )
+    variant = Variant(
+        request.rule, request.format, weight_dtype, REAL_DTYPES[grad.dtype], stochastic
+    )
+    addressable = has_address(weight) and has_address(grad)
+    try:
+        choice = backends.choose(request.backend, variant, weight.device, addressable)
+    except UnavailableError as error:
+        raise UnavailableError(f"{request.label}: {error}") from error.__cause__
+    stages = [choice.kernel is None or not layout.is_dense(t) for t in (weight, grad)]
+    return Route(variant, weight.device, choice, stages[0], stages[1], addressable)
+
+
+def inspect(
+    request: Request, weight: Tensor, grad: Tensor, entry: Entry, keeper: Keeper
+) -> Checked:
+    """Check a parameter, its gradient and its state, and change none of them."""
+    if problem := _problem(weight, grad):
+        raise RuntimeError(f"{request.label} {problem}.")
+    if any(placement.is_partial() for placement in getattr(request.param, "placements", ())):
+        raise RuntimeError(f"{request.label} is a Partial DTensor. Shard or replicate it.")
+    form = request.format
+    try:
+        layout = keeper.layout(entry, weight)
+        renewed = keeper.unusable(entry, form, layout, weight.device)
+        is_ready = not (renewed or keeper.has_edits(entry, form))
+        if not is_ready and not keeper.keys.isdisjoint(entry):
+            sharded = [key for key in keeper.keys & entry.keys() if shards.is_dtensor(entry[key])]
+            parts = {key: shards.local_part(request.param, key, entry[key]) for key in sharded}
+            entry = keeper.normalised(entry | parts, form, layout.shape)
+            keeper.check(entry, form, layout.shape)
+            renewed = keeper.unusable(entry, form, layout, weight.device) | {*sharded}
+    except StateError as error:
+        raise StateError(
+            f"The optimizer state of {request.label} does not fit it: {error}. Mend that "
+            "entry of optimizer.state, or delete it to start this parameter afresh."
+        ) from None
+    chosen = route(request, weight, grad, layout)
+    return Checked(request, weight, grad, entry, layout, chosen, is_ready, renewed)
+
+
+def make_state(request: Request, entry: Entry, keeper: Keeper, keys: Set[str]) -> Entry:
+    """Return a checked entry in the form that its kernel needs. Only `keys` get new memory."""
+    weight = shards.local(request.param)
+    live = keeper.convert(entry, request.format, keeper.layout(entry, weight), weight.device, keys)
+    # A live key, because a flattened checkpoint gives back only those.
+    if keeper.local_keys and (identity := stacks.identity(request.param)):
+        live[SHARD] = torch.tensor(identity, device="cpu")
+    return live
+
+
+def warn_of_lost_sharing(label: str, entry: Entry, keys: Set[str]) -> None:
+    """Warn if any of these values, which are about to be replaced, is in shared memory."""
+    values = {key: shards.local(entry[key]) for key in sorted(keys & entry.keys())}
+    if shared := [
+        k for k, v in values.items() if isinstance(v, Tensor) and v.is_cpu and v.is_shared()
+    ]:
+        warnings.warn(
+            f"The optimizer state {shared} of {label} is in shared memory, but is being replaced "
+            "by a private copy, so other processes will not see its updates. Call share_memory_() "
+            "on the tensors that optimizer.state holds after a step or a load.",
+            stacklevel=2,
+        )

@@ -1,0 +1,1 @@
+"""The update rules. Each is written once, and every backend uses that one definition."""

@@ -1,0 +1,133 @@
+"""Turn a rule into a program, which a backend evaluates with its own table of ops.
+
+A table needs: constant, add, multiply, divide, negate, abs, square, sqrt, power, maximum, and
+select(a, b, x, y), which is x where a < b and y elsewhere. It may also have multiply_add.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from surestep.rules.declarations import GRAD_SCALE, GRAD_SIGN, ElementwiseRule
+from surestep.rules.expressions import Expr, Rate, apply, as_expr, leaf, where
+
+T = TypeVar("T")
+Ops = Mapping[str, Callable[..., Any]]
+
+WEIGHT, GRADIENT = leaf("weight", Rate.ELEMENT), leaf("gradient", Rate.ELEMENT)
+STEP = leaf("step", Rate.TENSOR)
+REMAINING = leaf("remaining", Rate.ELEMENT)
+"""Positive for a real element, and not for the padding that completes a tensor's last block."""
+
+
+def hyperparameter(column: int) -> Expr:
+    return leaf("hyperparameter", Rate.TENSOR, column)
+
+
+def stored(index: int) -> Expr:
+    """Return the value that one of the rule's slots has before the step."""
+    return leaf("stored", Rate.ELEMENT, index)
+
+
+def nodes(roots: Iterable[Expr]) -> list[Expr]:
+    """Return all that `roots` depend on, and themselves, each after its operands."""
+    found: dict[Expr, None] = {}
+
+    def visit(node: Expr) -> None:
+        if node not in found:
+            for arg in node.args:
+                visit(arg)
+            found[node] = None
+
+    for root in roots:
+        visit(root)
+    return list(found)
+
+
+@dataclass(frozen=True)
+class Program:
+    """The new weight and the new slots."""
+
+    weight: Expr
+    slots: tuple[Expr, ...]
+
+    @cached_property
+    def coefficients(self) -> list[Expr]:
+        """The values to work out in fp64, once for a tensor, and then round once."""
+        outputs = [self.weight, *self.slots]
+        used = [arg for node in nodes(outputs) if node.rate > Rate.TENSOR for arg in node.args]
+        return [node for node in dict.fromkeys(used) if node.rate == Rate.TENSOR]
+
+    def substituted(self, replacements: Mapping[Expr, Expr]) -> "Program":
+        """Return the program with some nodes replaced, and its scalar factors gathered anew."""
+        new = dict(replacements)
+        for node in nodes([self.weight, *self.slots]):
+            if node not in new:
+                new[node] = apply(node.op, *(new[arg] for arg in node.args)) if node.args else node
+        return Program(new[self.weight], tuple(new[slot] for slot in self.slots))
+
+
+def evaluate(node: Expr, known: dict[Expr, T], ops: Ops, read: Callable[[Expr], T]) -> T:
+    """Return a node's value, and add it to `known`. `read` gives the value of an input."""
+
+    def value(*args: Expr) -> list[T]:
+        return [evaluate(arg, known, ops, read) for arg in args]
+
+    if node in known:
+        return known[node]
+    products = [arg for arg in node.args if arg.op in ("multiply", "square") and arg not in known]
+    if node.op == "add" and "multiply_add" in ops and products:
+        product = products[-1]
+        other = node.args[node.args[0] is product]
+        result = ops["multiply_add"](*value(product.args[0], product.args[-1], other))
+    elif node.args:
+        result = ops[node.op](*value(*node.args))
+    else:
+        result = ops["constant"](node.detail) if node.op == "constant" else read(node)
+    known[node] = result
+    return known[node]
+
+
+@cache
+def _passes_on_overflow(node: Expr) -> bool:
+    """Say whether a gradient that is infinite or NaN is sure to make `node` so too."""
+    found = list(map(_passes_on_overflow, node.args))
+    if node.op == "select":
+        return all(found[2:])
+    if node.op == "divide":
+        return found[0]
+    return node is GRADIENT or (all(found) if node.op == "maximum" else any(found))
+
+
+@cache
+def _keeps_zero(node: Expr) -> bool:
+    """Say whether `node` is sure to be zero where the weight, the gradient and the state are."""
+    if node.rate < Rate.ELEMENT:
+        return node.op == "constant" and node.detail == 0
+    found = list(map(_keeps_zero, node.args))
+    if node.op == "select":
+        return all(found[2:])
+    return node.op != "divide" and (any(found) if node.op == "multiply" else all(found))
+
+
+@cache
+def trace(rule: ElementwiseRule, bits: int) -> Program:
+    """Return a rule's program for state of this width, with the guards that the rule needs."""
+    h = SimpleNamespace(**{name: hyperparameter(i) for name, i in rule.columns().items()})
+    s = SimpleNamespace(**{slot.key: stored(i) for i, slot in enumerate(rule.slots)})
+    if bits == 4:
+        vars(s).update(rule.repair(s, h, STEP))
+    g = hyperparameter(GRAD_SCALE) * hyperparameter(GRAD_SIGN) * GRADIENT
+    weight, new = rule.update(WEIGHT, g, s, h, STEP)
+    slots = list(map(as_expr, new))
+    if len(slots) != len(rule.slots) or any(x.rate != Rate.ELEMENT for x in [weight, *slots]):
+        raise TypeError(f"{rule} must return the weight and each of its slots, for each element.")
+
+    if not _passes_on_overflow(weight):
+        weight = weight - 0 * abs(GRADIENT)
+    if bits <= 8:
+        # The padding shares a scale with real elements, so it must not grow.
+        slots = [x if _keeps_zero(x) else where(REMAINING > 0, x, 0) for x in slots]
+    return Program(weight, tuple(slots))

@@ -1,0 +1,26 @@
+"""The step counter, in torch ops. It is an fp32 number, as in torch. Kernels must match these.
+
+Adding 1 to it does nothing from 2^24 on, which would stop the rounding noise and MicroAdam's ring.
+So from there a step moves it to the next fp32 number, and the count is read from its bits.
+"""
+
+import torch
+from torch import Tensor
+
+from surestep.state.halves import bits, floats
+
+EXACT = 2**24
+EXACT_BITS = (127 + 24) << 23
+LARGEST = 2**62
+"""From here, after some 300 million more steps, the counter goes back to EXACT."""
+
+
+def next_step(counter: Tensor) -> Tensor:
+    """Return the number of the coming step, from 1, as int32."""
+    beyond = bits(counter) + (EXACT - EXACT_BITS)
+    return torch.where(counter < EXACT, counter.to(torch.int32), beyond) + 1
+
+
+def advanced(counter: Tensor) -> Tensor:
+    beyond = floats(bits(counter) + 1).masked_fill(counter >= LARGEST, EXACT)
+    return torch.where(counter < EXACT, counter + 1, beyond)

@@ -1,0 +1,75 @@
+"""One slot at 8 or 4 bits, as one tensor of bytes: all its codes, and then each block's scale."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from surestep.state.codecs import CODECS
+from surestep.state.formats import BLOCK, Buffer, coded_buffers
+from surestep.state.layout import Layout
+
+CHUNK = 2**18
+"""Elements converted at a time, which bounds the temporaries of reading, saving and loading."""
+
+
+def chunks(start: int, stop: int) -> Iterator[tuple[int, int]]:
+    return ((first, min(first + CHUNK, stop)) for first in range(start, stop, CHUNK))
+
+
+def _rows(flat: Tensor, count: int, width: int) -> Tensor:
+    return pad(flat, (0, count * width - flat.numel())).reshape(count, width)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """All that is needed to read the bytes. Elements are counted in the layout's order."""
+
+    bits: int
+    signed: bool
+    layout: Layout
+
+    @cached_property
+    def _buffers(self) -> tuple[Buffer, Buffer]:
+        return coded_buffers("", self.bits)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes(self.layout.numel, BLOCK) for buffer in self._buffers)
+
+    def split(self, packed: Tensor) -> tuple[Tensor, Tensor]:
+        """Return views of the codes and of the scales."""
+        codes, scales = self._buffers
+        end = codes.nbytes(self.layout.numel, BLOCK)
+        return packed[:end], packed[end:].view(scales.dtype)
+
+    def _run(self, packed: Tensor, start: int, stop: int) -> list[Tensor]:
+        return [
+            part[buffer.length(start, BLOCK) : buffer.length(stop, BLOCK)]
+            for buffer, part in zip(self._buffers, self.split(packed))
+        ]
+
+    def decode(self, packed: Tensor, start: int, stop: int) -> Iterator[tuple[slice, Tensor]]:
+        """Yield each chunk's place, counted from `start`, and its values. Start on a block."""
+        codec = CODECS[self.bits, self.signed]
+        for first, last in chunks(start, stop):
+            codes, scales = self._run(packed, first, last)
+            rows = _rows(codes, len(scales), self._buffers[0].per_block)
+            values = codec.decode(rows, scales.unsqueeze(1)).view(-1)
+            yield slice(first - start, last - start), values[: last - first]
+
+    def encode(self, packed: Tensor, read: Callable[[int, int], Tensor]) -> None:
+        """Overwrite `packed`, rounding to nearest. `read` returns a run of the values as fp32."""
+        codec = CODECS[self.bits, self.signed]
+        for first, last in chunks(0, self.layout.numel):
+            codes, scales = self._run(packed, first, last)
+            new_codes, new_scales = codec.encode(_rows(read(first, last), len(scales), BLOCK), None)
+            codes.copy_(new_codes.view(-1)[: len(codes)])
+            scales.copy_(new_scales.view(-1))
+
+    def zeros(self, device: torch.device) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.zeros(self.nbytes, dtype=torch.uint8, device=device)

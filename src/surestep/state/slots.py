@@ -1,0 +1,143 @@
+"""An elementwise rule's state. Its saved form is torch's: floats of the parameter's shape."""
+
+from collections.abc import Set
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surestep.rules.declarations import ElementwiseRule
+from surestep.state import raw_codes
+from surestep.state.coded import CodedTensor, Store
+from surestep.state.encoding import Encoding
+from surestep.state.formats import Buffer, Format, SlotFormat
+from surestep.state.keeper import (
+    Entry,
+    Keeper,
+    StateError,
+    check_readable,
+    check_shape,
+    check_tensor,
+    is_plain,
+)
+from surestep.state.layout import Dims, Layout
+
+_encoding = lru_cache(maxsize=4096)(Encoding)
+
+
+def _is_current(value: object) -> bool:
+    """Say whether `value` is a whole CodedTensor, and has no edits."""
+    return isinstance(value, CodedTensor) and value.encoding is not None and value.edited is None
+
+
+def _decoded(value: Any, device: torch.device | None) -> Any:
+    """Return a slot as a plain tensor: itself if it is one."""
+    if _is_current(value):
+        return value.as_bfloat16(device or value.device)
+    return value.clone() if isinstance(value, CodedTensor) else value
+
+
+class SlotKeeper(Keeper):
+    def __init__(self, rule: type[ElementwiseRule]) -> None:
+        self._rule = rule
+        self._slots = {slot.key: slot for slot in rule.state}
+        self.keys = Keeper.keys | {*self._slots}
+        self.shaped_keys = Keeper.shaped_keys | {*self._slots}
+
+    def required_keys(self, form: Format) -> list[str]:
+        keys = super().required_keys(form)
+        return keys if self._rule.counts_steps else [key for key in keys if key != "step"]
+
+    def upgraded(self, entry: Entry, shape: Dims) -> Entry:
+        return raw_codes.wrapped(entry, self._rule.state, shape)
+
+    def normalised(self, entry: Entry, form: Format, shape: Dims) -> Entry:
+        entry = super().normalised(entry, form, shape)
+        if self._rule.counts_steps or self.keys.isdisjoint(entry):
+            return entry
+        # Elsewhere, such a rule tells its first step by state that is missing or None.
+        entry = {k: v for k, v in entry.items() if v is not None or k not in self._slots}
+        if self._slots.keys().isdisjoint(entry):
+            return entry | {"step": 0} if self._in_use(form) else {"step": 0} | entry
+        return {"step": 1} | entry
+
+    def _in_use(self, form: Format) -> list[str]:
+        return [key for key in form.keys if key in self._slots]
+
+    def _encoding(self, key: str, form: Format, layout: Layout) -> Encoding:
+        assert isinstance(form, SlotFormat)
+        return _encoding(form.bits, self._slots[key].signed, layout)
+
+    def _is_usable(
+        self, value: Any, buffer: Buffer, form: Format, layout: Layout, device: torch.device
+    ) -> bool:
+        if buffer.key not in form.coded_keys:
+            return super()._is_usable(value, buffer, form, layout, device)
+        encoding = self._encoding(buffer.key, form, layout)
+        return (
+            isinstance(value, CodedTensor)
+            and value.encoding == encoding
+            and is_plain(value.packed, torch.uint8, device)
+            and (value.packed.shape, value.packed.is_contiguous()) == ((encoding.nbytes,), True)
+        )
+
+    def has_edits(self, entry: Entry, form: Format) -> bool:
+        return not all(_is_current(entry.get(key)) for key in form.coded_keys)
+
+    def _check(self, entry: Entry, form: Format, shape: Dims) -> None:
+        is_new = not self._rule.counts_steps and self._slots.keys().isdisjoint(entry)
+        for key, slot in self._slots.items():
+            if key not in entry and (slot.flag or is_new):
+                continue
+            if isinstance(value := entry.get(key), CodedTensor):
+                check_shape(key, value, shape)
+                check_readable(key, value.packed)
+                check_tensor({key: value.packed}, key, (value.store.encoding.nbytes,), torch.uint8)
+            else:
+                value = check_tensor(entry, key, shape)
+            if not (value.is_complex() if form.is_complex else value.is_floating_point()):
+                kind = "complex" if form.is_complex else "floating"
+                raise StateError(f"'{key}' has dtype {value.dtype}, where a {kind} one is needed")
+            may_be_negative = not (slot.signed or _is_current(value) or value.numel() == 0)
+            if may_be_negative and key in form.coded_keys and value.amin() < 0:
+                raise StateError(f"'{key}' has negative values, which its codes cannot hold")
+
+    def _made_anew(
+        self, value: Any, buffer: Buffer, form: Format, layout: Layout, device: torch.device
+    ) -> Tensor:
+        if buffer.key not in form.coded_keys:
+            return super()._made_anew(_decoded(value, device), buffer, form, layout, device)
+        encoding = self._encoding(buffer.key, form, layout)
+        if value is not None and not (_is_current(value) and value.encoding == encoding):
+            return CodedTensor.of(_decoded(value, device), encoding, device)
+        packed = encoding.zeros(device)
+        return CodedTensor(Store(encoding, packed if value is None else packed.copy_(value.packed)))
+
+    def convert(
+        self, entry: Entry, form: Format, layout: Layout, device: torch.device, keys: Set[str]
+    ) -> Entry:
+        live = super().convert(entry, form, layout, device, keys)
+        for key in form.coded_keys:
+            live[key].store.encode_edits()
+        # As in torch, a slot whose flag is off waits for it to be switched on again.
+        for key in (keys & entry.keys() & self._slots.keys()) - {*form.keys}:
+            live[key] = entry[key].detach().to(device, copy=True)
+        return live
+
+    def _save(self, entry: Entry, form: Format, shape: Dims, device: torch.device | None) -> Entry:
+        saved = {}
+        for key in [key for key in self._slots if key in entry]:
+            if isinstance(value := entry[key], CodedTensor) and value.encoding is not None:
+                # As the next step would, so that every rank saves the same dtype.
+                self._check(entry, form, shape)
+                value.store.encode_edits()
+            saved[key] = _decoded(value, device).to(device)
+        # A flag that was switched on after the last step: the next would start its slot at zero.
+        for key in self._in_use(form) if "step" in entry else ():
+            if key not in saved and (self._slots[key].flag or not self._rule.counts_steps):
+                like = next(iter(saved.values()), None)
+                dtype = torch.bfloat16 if key in form.coded_keys else form.homes[key].dtype
+                place = device if like is None else like.device
+                saved[key] = torch.zeros(shape, dtype=dtype, device=place or "cpu")
+        return saved

@@ -1,0 +1,100 @@
+import json
+import os
+import platform
+import re
+
+import pytest
+import torch
+from torch.nn import Parameter
+
+import surestep
+from surestep import backends
+from surestep.backends.llvm import driver, kernel, threads
+from tests.support import ROOT, assert_identical, run_python, snapshot, train
+
+x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
+
+
+def recorded_launches(monkeypatch):
+    counts, run = [], threads.run
+    monkeypatch.setattr(threads, "run", lambda *args: (counts.append(args[2]), run(*args)))
+    return counts
+
+
+def test_many_groups_take_one_launch_on_torchs_number_of_threads(monkeypatch, set_threads):
+    params = [Parameter(torch.ones(8192)) for _ in range(448)]
+    groups = [{"params": params[i::224], "lr": torch.tensor(i / 1e4)} for i in range(224)]
+    train(optimizer := surestep.AdamW(groups), steps=1)
+    counts = recorded_launches(monkeypatch)
+    for count in (1, 3):
+        set_threads(count)
+        train(optimizer, steps=1)
+    assert counts == [1, 3]
+
+
+def test_the_thread_pool_gives_the_same_bits_as_openmp(setup, monkeypatch, set_threads):
+    set_threads(3)
+    openmp, pool = (setup.build(setup.params(shapes=[(500, 301)])) for _ in range(2))
+    train(openmp)
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    train(pool)
+    assert_identical(snapshot(pool), snapshot(openmp))
+
+
+@x86
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="needs AVX2")
+def test_the_kernels_are_vectorised(setup):
+    optimizer = setup.build(setup.params(shapes=[(4096,)]))
+    train(optimizer, steps=1)
+    [batch] = optimizer._planner._plans[0].batches
+    assembly = batch.route.choice.kernel.compiled.assembly()
+    divides = setup.optimizer not in (surestep.Lion, surestep.SGD)
+    for instruction in ("vsqrtps", "vdivps", "vmulps") if divides else ("vmulps",):
+        assert re.search(rf"{instruction}.*%[yz]mm", assembly)
+
+
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": ""}
+AVX512 = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512bw"}
+SSE2 = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
+
+
+@x86
+@pytest.mark.parametrize(("cpu", "register"), [(SSE2, "xmm"), (AVX2, "ymm"), (AVX512, "zmm")])
+def test_the_kernels_fill_the_registers_of_each_cpu(cpu, register):
+    for name, assembly in json.loads(run_python("-m", "tests.backends.llvm.build", **cpu)).items():
+        assert max(re.findall(r"%([xyz]mm)", assembly)) == register, name
+        assert re.search(rf"sqrtps.*%{register}", assembly), name
+        assert re.search(rf"divps.*%{register}", assembly), name
+        # A vector that is taken apart lane by lane would have dozens.
+        assert len(re.findall(r"pextr|pinsr", assembly)) < 16, name
+
+
+@x86
+@pytest.mark.parametrize("cpu", [SSE2, AVX2], ids=["sse2", "avx2"])
+def test_the_kernels_are_right_on_a_narrower_cpu(cpu):
+    if cpu is AVX2 and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("AVX2 is not narrower than this CPU")
+    tests, options = ROOT / "tests/backends/test_agreement.py", {"SURESTEP_TEST_ALL": "", **cpu}
+    assert " passed" in run_python("-m", "pytest", "-q", tests, "-k", "llvm and adam", **options)
+
+
+def test_the_order_of_the_lanes_changes_no_bit(setup, monkeypatch):
+    results = []
+    for has_avx512 in (False, True):
+        monkeypatch.setattr(driver, "has_avx512", lambda answer=has_avx512: answer)
+        monkeypatch.setattr(backends, "choose", backends.choose.__wrapped__)
+        monkeypatch.setattr(kernel, "load", kernel.load.__wrapped__)
+        train(optimizer := setup.build(setup.params(shapes=[(67, 65)])))
+        results.append(snapshot(optimizer))
+        monkeypatch.undo()
+    assert_identical(*results)
+
+
+def test_compiling_writes_no_file(tmp_path):
+    script = (
+        "import torch, surestep\np = torch.ones(3, requires_grad=True)\np.grad = p.detach() * 2\n"
+    )
+    script += "surestep.Adam([p], lr=0.5, backend='llvm').step()\nprint(round(p.sum().item(), 5))"
+    folders = dict.fromkeys(("HOME", "XDG_CACHE_HOME"), str(tmp_path))
+    assert run_python("-c", script, **folders) == "1.5\n"
+    assert not os.listdir(tmp_path)

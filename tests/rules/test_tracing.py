@@ -1,0 +1,75 @@
+import ast
+import re
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch.nn import Parameter
+
+from surestep.rules import tracing
+from surestep.rules.adam import Adam
+from surestep.rules.declarations import LR, ElementwiseRule
+from surestep.rules.expressions import Rate, sqrt
+from surestep.rules.tracing import GRADIENT, STEP, WEIGHT
+from tests.support import ROOT, train
+
+SOURCE = ROOT / "src/surestep"
+
+
+def imports(folder):
+    trees = [ast.parse(path.read_text()) for path in (SOURCE / folder).rglob("*.py")]
+    found = [node for tree in trees for node in ast.walk(tree)]
+    plain = {alias.name for node in found if isinstance(node, ast.Import) for alias in node.names}
+    named = [node for node in found if isinstance(node, ast.ImportFrom)]
+    return plain | {f"{node.module}.{alias.name}" for node in named for alias in node.names}
+
+
+def test_rules_know_no_backend_and_backends_know_no_rule_but_micro_adam():
+    assert not [
+        n for n in imports("rules") if re.match(r"torch|triton|llvm|surestep\.(?!rules)", n)
+    ]
+    used = {name.split(".")[2] for name in imports("backends") if name.startswith("surestep.rules")}
+    assert used == {"declarations", "expressions", "tracing", "micro_adam"}
+
+
+def test_scalar_factors_are_gathered_and_equal_expressions_are_shared():
+    assert -(2 * (STEP * GRADIENT)) is -(2 * STEP) * GRADIENT
+    assert sqrt(WEIGHT + 1) is sqrt(WEIGHT + 1)
+
+
+def test_adamw_takes_thirteen_operations_an_element_with_clipping_and_needs_no_guard():
+    program = tracing.trace(Adam(amsgrad=False, decoupled_weight_decay=True), 8)
+    found = tracing.nodes([program.weight, *program.slots])
+    assert sum(node.rate == Rate.ELEMENT and bool(node.args) for node in found) <= 13
+    assert tracing.REMAINING not in found
+
+
+@pytest.mark.parametrize(
+    ("update", "message"),
+    [
+        (lambda w, g: (w if g > 0 else g, []), "Use where"),
+        (lambda w, g: (w**2, []), "Use square"),
+        (lambda w, g: (w, [g]), "each of its slots"),
+    ],
+)
+def test_a_rule_that_cannot_be_traced_is_told_why(update, message):
+    @dataclass(frozen=True)
+    class Broken(ElementwiseRule):
+        hyperparameters, state = [LR], []
+
+        def update(self, w, g, s, h, t):
+            return update(w, g)
+
+    with pytest.raises(TypeError, match=message):
+        tracing.trace(Broken(), 32)
+
+
+def test_the_worked_example_of_the_architecture_page_follows_torch():
+    page = (ROOT / "docs/architecture.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
+    ours, theirs = (
+        kind([Parameter(torch.ones(70))], lr=0.1)
+        for kind in (names["RMSprop"], torch.optim.RMSprop)
+    )
+    train(ours, theirs)
+    torch.testing.assert_close(*(o.param_groups[0]["params"] for o in (ours, theirs)))
