@@ -9,6 +9,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -38,14 +39,14 @@ Rows = dict[tuple[str, str, str], list[Row]]
 
 
 def bench(*options: str) -> Rows:
-    """Run `surestep bench`, and return its rows by optimizer, dtype and workload."""
+    """Run `surestep bench`, and return the Adam family's rows by optimizer, dtype and workload."""
     command = [sys.executable, "-m", "surestep", "bench", "--json", "--device=cpu", *options]
     rows: Rows = {}
     for result in json.loads(subprocess.check_output(command))["results"]:
         for row in result["rows"]:
             if row["error"]:
                 print(f"{row['optimizer']}, {result['dtype']}: {row['error']}")
-            else:
+            elif not re.search("lion|sgd", row["optimizer"], re.IGNORECASE):
                 row["stream"] = result["stream_gb_per_s"]
                 rows[row["optimizer"], result["dtype"], result["workload"]] = [row]
     return rows
@@ -95,7 +96,7 @@ def extra_losses(name: str, dtype: str) -> list[float | None]:
     extras = []
     for task in loss.TASKS:
         runs = loss.curves(results, task)
-        pairs = list(zip(runs.get(setup, []), runs[loss.REFERENCE]))
+        pairs = list(zip(runs.get(setup, []), runs[loss.reference_of(setup)]))
         extras.append(statistics.mean(a[-1] - b[-1] for a, b in pairs) if pairs else None)
     return extras
 
@@ -108,17 +109,19 @@ def training_steps(rows: int, length: int) -> dict[str, tuple[float, float]]:
     tokens = torch.randint(50257, (rows, length))
     contenders = [*OURS[torch.float32], *OTHERS]
     optimizers = {each.name: each.build(model.parameters(), lr=1e-5) for each in contenders}
-    own: dict[str, list[float]] = {name: [] for name in optimizers}
+    of_dtype: dict[str, list[float]] = {name: [] for name in optimizers}
 
     def step(name: str) -> None:
         model(tokens, labels=tokens).loss.backward()
-        own[name].append(timing.seconds(optimizers[name].step, CPU))
+        of_dtype[name].append(timing.seconds(optimizers[name].step, CPU))
         optimizers[name].zero_grad()
 
     for name in optimizers:
         step(name)
-    whole = timing.interleave({name: lambda name=name: step(name) for name in own}, 5, CPU)
-    return {n: (statistics.median(whole[n]), timing.ratio(own[n][1:], whole[n])) for n in own}
+    whole = timing.interleave({name: lambda name=name: step(name) for name in of_dtype}, 5, CPU)
+    return {
+        n: (statistics.median(whole[n]), timing.ratio(of_dtype[n][1:], whole[n])) for n in of_dtype
+    }
 
 
 def draw(rows: Rows, path: Path) -> None:
@@ -126,8 +129,8 @@ def draw(rows: Rows, path: Path) -> None:
 
     figure = Figure(figsize=(11, 6), layout="constrained")
     for axes, dtype in zip(figure.subplots(2, 3, sharex="col", sharey="row"), DTYPES):
-        own = {key[0]: each for key, each in rows.items() if key[1:] == (dtype, "distilgpt2")}
-        names = sorted(own, key=lambda name: -median(own[name], "over_torch_fused"))
+        of_dtype = {key[0]: each for key, each in rows.items() if key[1:] == (dtype, "distilgpt2")}
+        names = sorted(of_dtype, key=lambda name: -median(of_dtype[name], "over_torch_fused"))
         colors = ["tab:blue" if name.startswith("surestep") else "silver" for name in names]
         axes[0].set_ylabel(f"{DTYPES[dtype]} weights")
         for axis, (title, (workload, field)) in zip(axes, COLUMNS.items()):

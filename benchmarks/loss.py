@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.loss_runs import MICRO, REFERENCE, SETUPS, TASKS, Task, train
+from benchmarks.loss_runs import MICRO, SETUPS, TASKS, Task, reference_of, train
 
 Results = dict[str, Any]
 
@@ -21,16 +21,20 @@ def key(task: str, setup: str, lr: float, seed: int) -> str:
     return f"{task} | {setup} | lr {lr:g} | seed {seed}"
 
 
+def swept(task: Task) -> dict[str, tuple[float, ...]]:
+    return {setup: task.sweeps[reference_of(setup)] for setup in (*task.sweeps, MICRO)}
+
+
 def wanted_runs(task: Task) -> Iterator[tuple[str, float, int]]:
+    yield from ((setup, lr, 0) for setup, lrs in swept(task).items() for lr in lrs)
     for seed in range(task.seeds):
-        yield from ((setup, task.lr, seed) for setup in SETUPS)
-    yield from ((setup, lr, 0) for lr in task.sweep for setup in (REFERENCE, MICRO))
+        yield from ((setup, task.lr(setup), seed) for setup in SETUPS)
 
 
 def curves(results: Results, name: str) -> dict[str, list[list[float]]]:
     """Return the losses of each seed, for each setup that has run with all of them."""
     task = TASKS[name]
-    keys = {s: [key(name, s, task.lr, seed) for seed in range(task.seeds)] for s in SETUPS}
+    keys = {s: [key(name, s, task.lr(s), seed) for seed in range(task.seeds)] for s in SETUPS}
     done = {setup: each for setup, each in keys.items() if all(k in results for k in each)}
     return {setup: [results[k]["losses"] for k in each] for setup, each in done.items()}
 
@@ -41,20 +45,18 @@ def print_tables(results: Results, name: str) -> None:
     print("|---|---|---|---|")
     for setup, seeds in runs.items():
         final = [losses[-1] for losses in seeds]
-        extra = [loss - base[-1] for loss, base in zip(final, runs[REFERENCE])]
+        extra = [loss - base[-1] for loss, base in zip(final, runs[reference_of(setup)])]
         cells = [f"{statistics.mean(final):.3f}", f"{statistics.mean(extra):+.3f}"]
         if task.seeds > 1:
             cells[0] += f" ({min(final):.3f} to {max(final):.3f})"
             cells[1] += f" ({min(extra):+.3f} to {max(extra):+.3f})"
-        size = results[key(name, setup, task.lr, 0)]["state_bytes"]
+        size = results[key(name, setup, task.lr(setup), 0)]["state_bytes"]
         print(f"| {setup} | {size:.2f} | {cells[0]} | {cells[1]} |")
-    print(
-        f"\n| lr | {' | '.join(f'{lr:g}' for lr in task.sweep)} |\n|---|" + "---|" * len(task.sweep)
-    )
-    for setup in (REFERENCE, MICRO):
-        found = [results.get(key(name, setup, lr, 0)) for lr in task.sweep]
-        cells = [f"{run['losses'][-1]:.3f}" if run else "-" for run in found]
-        print(f"| {setup} | {' | '.join(cells)} |")
+    print("\n| Optimizer | Final loss at each lr |\n|---|---|")
+    for setup, lrs in swept(task).items():
+        found = {lr: results.get(key(name, setup, lr, 0)) for lr in lrs}
+        cells = [f"{lr:g}: {run['losses'][-1]:.3f}" for lr, run in found.items() if run]
+        print(f"| {setup} | {', '.join(cells)} |")
 
 
 def draw(results: Results, names: list[str], path: Path) -> None:
@@ -69,16 +71,18 @@ def draw(results: Results, names: list[str], path: Path) -> None:
         for setup, seeds in runs.items():
             index = list(SETUPS).index(setup)
             style = {
-                "color": colormaps["tab20"]((2 * index - 2) % 19) if index else "black",
+                "color": colormaps["tab20"]((2 * index - 2) % 20 + (index > 10))
+                if index
+                else "black",
                 "linestyle": "-" if setup.startswith("surestep") else "--",
             }
-            extra = np.array(seeds) - np.array(runs[REFERENCE])
+            extra = np.array(seeds) - np.array(runs[reference_of(setup)])
             top.plot(steps, np.mean(seeds, 0), label=setup, **style)
             bottom.plot(steps, extra.mean(0), **style)
             bottom.fill_between(steps, extra.min(0), extra.max(0), alpha=0.1, color=style["color"])
         top.set(title=task.title, ylabel="validation loss")
         bottom.set_yscale("symlog", linthresh=0.01)
-        bottom.set(xlabel="step", ylabel="extra loss over torch in fp32")
+        bottom.set(xlabel="step", ylabel="extra loss over the rule's fp32 reference")
     figure.legend(*top.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(path, dpi=90)
 
@@ -96,7 +100,7 @@ def main() -> None:
     for name in names:
         for setup, lr, seed in wanted_runs(TASKS[name]):
             run = key(name, setup, lr, seed)
-            if run in results or (options.only not in setup and setup != REFERENCE):
+            if run in results or (options.only not in setup and setup not in TASKS[name].lrs):
                 continue
             if not SETUPS[setup][0].is_installed:
                 print(f"{run}: skipped, not installed")

@@ -10,13 +10,25 @@ import torch
 from torch import Tensor, nn
 
 from examples.tiny_gpt import CONTEXT, TinyGPT, python_source, sample
-from surestep.cli.contenders import BASELINE, PEERS, Contender, adamw, state_bytes
+from surestep.cli.contenders import (
+    BASELINE,
+    LION_PYTORCH,
+    PEERS,
+    Contender,
+    adamw,
+    lion,
+    sgd,
+    state_bytes,
+)
 
 FP32, BF16 = torch.float32, torch.bfloat16
 _PEERS = {peer.name: peer for peer in PEERS}
 _COMPENSATED = Contender("", "surestep:AdamW", {"weight_rounding": "compensated"})
 
 REFERENCE, MICRO = "torch, fp32", "surestep MicroAdam, fp32"
+LION, SGD = "lion-pytorch, fp32", "torch SGD, fp32"
+WEIGHT_DECAYS = {REFERENCE: 0.01, LION: 0.1, SGD: 1e-4}
+"""For each rule's reference. The others of that rule share its weight decay and its lr."""
 SETUPS = {
     REFERENCE: (BASELINE, FP32),
     "surestep 16-bit, bf16": (adamw(16), BF16),
@@ -32,8 +44,18 @@ SETUPS = {
     "optimi, fp32": (_PEERS["optimi"], FP32),
     "optimi, bf16": (_PEERS["optimi"], BF16),
     MICRO: (Contender("", "surestep:MicroAdam"), FP32),
+    LION: (LION_PYTORCH, FP32),
+    "surestep Lion 8-bit, bf16": (lion(8), BF16),
+    "surestep Lion 4-bit, bf16": (lion(4), BF16),
+    SGD: (Contender("", "torch.optim:SGD", {"momentum": 0.9}), FP32),
+    "surestep SGD 8-bit, bf16": (sgd(8), BF16),
+    "surestep SGD 4-bit, bf16": (sgd(4), BF16),
 }
 """Each optimizer, with the dtype of the weights that it is given."""
+
+
+def reference_of(setup: str) -> str:
+    return LION if "lion" in setup.lower() else SGD if "SGD" in setup else REFERENCE
 
 
 @dataclass(frozen=True)
@@ -46,9 +68,13 @@ class Task:
     steps: int
     evaluations: int
     validation_batches: int
-    lr: float
-    sweep: tuple[float, ...]
+    lrs: dict[str, float]
+    sweeps: dict[str, tuple[float, ...]]
+    """Both are by reference. Its lr is the best of its sweep."""
     seeds: int
+
+    def lr(self, setup: str) -> float:
+        return self.lrs[reference_of(setup)]
 
 
 class _DistilGPT2(nn.Module):
@@ -87,8 +113,12 @@ TASKS = {
         steps=800,
         evaluations=8,
         validation_batches=16,
-        lr=3e-3,
-        sweep=(3e-4, 1e-3, 3e-3, 1e-2),
+        lrs={REFERENCE: 3e-3, LION: 1e-3, SGD: 0.3},
+        sweeps={
+            REFERENCE: (3e-4, 1e-3, 3e-3, 1e-2),
+            LION: (3e-4, 1e-3, 3e-3),
+            SGD: (0.1, 0.3, 1.0),
+        },
         seeds=5,
     ),
     "finetune": Task(
@@ -100,8 +130,8 @@ TASKS = {
         steps=60,
         evaluations=3,
         validation_batches=16,
-        lr=1e-4,
-        sweep=(3e-5, 1e-4, 3e-4),
+        lrs={REFERENCE: 1e-4, LION: 3e-5, SGD: 1e-3},
+        sweeps={REFERENCE: (3e-5, 1e-4, 3e-4), LION: (1e-5, 3e-5, 1e-4), SGD: (3e-4, 1e-3, 3e-3)},
         seeds=1,
     ),
 }
@@ -118,7 +148,7 @@ def train(task: Task, setup: str, lr: float, seed: int) -> dict[str, object]:
     model, (tokens, held_out) = task.model(), task.data()
     params = list(model.parameters())
     weights = [nn.Parameter(param.detach().to(dtype)) for param in params]
-    optimizer = contender.build(weights, lr=lr, weight_decay=0.01)
+    optimizer = contender.build(weights, lr=lr, weight_decay=WEIGHT_DECAYS[reference_of(setup)])
 
     def factor(step: int) -> float:
         return min(

@@ -23,11 +23,29 @@ def test_the_guard_tells_every_difference_but_the_address():
     assert [matches(other) for other in others] == [False] * len(others)
 
 
-def test_the_foreach_ops_reach_every_tensor():
+def test_the_foreach_copy_reaches_every_tensor():
     targets = [torch.zeros(2), torch.zeros(2, 2).t()]
     private.copy_all(targets, [torch.ones(2), torch.ones(2, 2)])
-    private.increment_all(targets)
-    assert [target.sum().item() for target in targets] == [4, 8]
+    assert [target.sum().item() for target in targets] == [2, 4]
+
+
+def test_an_ops_schema_tells_what_it_writes():
+    a, b, aten = "a", "b", torch.ops.aten
+    assert private.written_arguments(aten.add_.Tensor, (a, b), {}) == [a]
+    assert private.written_arguments(aten.add.out, (a, a), {"out": b}) == [b]
+    assert private.written_arguments(aten.view.default, (a, [1]), {}) == []
+
+
+def test_a_hook_knows_that_it_is_in_a_backward_pass_and_can_act_at_its_end():
+    weight, seen = torch.ones(1, requires_grad=True), [private.is_in_backward()]
+
+    def hook(_):
+        private.after_backward(lambda: seen.append(weight.grad.item()))
+        seen.append(private.is_in_backward())
+
+    weight.register_hook(hook)
+    (3 * weight).backward()
+    assert seen == [False, True, 3]
 
 
 def test_the_version_counts_writes_through_an_alias():

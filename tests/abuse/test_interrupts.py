@@ -1,4 +1,4 @@
-"""Ctrl-C, at any line of a step, leaves the step either undone or whole."""
+"""A signal's handler, at any line of a step, finds the step either undone or whole."""
 
 import signal
 import sys
@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.nn import Parameter
 
-from surestep.planning import batches
+import surestep
+from surestep.planning import batches, interrupts
 from tests.support import (
     ROOT,
     all_params,
@@ -19,8 +20,8 @@ from tests.support import (
 )
 
 
-def step_with_sigint(optimizer, at_line):
-    """Raise a real SIGINT at one of surestep's lines. Return how many lines ran."""
+def with_signal(action, at_line, number=signal.SIGINT):
+    """Raise a real signal at one of surestep's lines. Return how many lines ran."""
     count, source = 0, str(ROOT / "src")
 
     def trace(frame, event, _):
@@ -28,13 +29,13 @@ def step_with_sigint(optimizer, at_line):
         if event == "line":
             count += 1
             if count == at_line:
-                signal.raise_signal(signal.SIGINT)
+                signal.raise_signal(number)
         return trace if frame.f_code.co_filename.startswith(source) else None
 
     previous = sys.gettrace()
     sys.settrace(trace)
     try:
-        optimizer.step()
+        action()
     finally:
         sys.settrace(previous)
     return count
@@ -62,10 +63,10 @@ def test_an_interrupted_step_is_undone_or_whole(setup, fast_target, warm, monkey
 
     ready().step()
     before = snapshot(optimizer := ready())
-    lines, after, outcomes = step_with_sigint(optimizer, 0), snapshot(optimizer), set()
+    lines, after, outcomes = with_signal(optimizer.step, 0), snapshot(optimizer), set()
     for line in range(1, lines * 9 // 10, lines // 12):
         with pytest.raises(KeyboardInterrupt):
-            step_with_sigint(optimizer := ready(), line)
+            with_signal((optimizer := ready()).step, line)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         is_undone = torch.equal(all_params(optimizer)[0], before[0]["weight"])
         outcomes.add(is_undone)
@@ -74,3 +75,58 @@ def test_an_interrupted_step_is_undone_or_whole(setup, fast_target, warm, monkey
             optimizer.step()
         assert_identical(snapshot(optimizer), after)
     assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_handler_that_saves_sees_a_step_undone_or_whole(number, in_backward):
+    # Two formats, and so two launches.
+    params = [Parameter(torch.ones(size)) for size in (4096, 5, 4096)]
+    optimizer, seen = surestep.AdamW(params, state_bits=8), []
+    if in_backward:
+        surestep.step_in_backward(optimizer)
+
+    def iteration():
+        sum(param.sum() for param in params).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def save(*_):
+        seen.append({entry["step"].item() for entry in optimizer.state_dict()["state"].values()})
+
+    previous = signal.signal(number, save)
+    try:
+        iteration()
+        lines = range(1, with_signal(iteration, 0), 7)
+        for line in lines:
+            with_signal(iteration, line, number)
+            assert signal.getsignal(number) is save
+    finally:
+        signal.signal(number, previous)
+    assert [len(counts) for counts in seen] == [1] * len(lines)
+    assert {counts.pop() - taken for taken, counts in enumerate(seen, 2)} == {0, 1}
+
+
+def test_every_held_signal_is_delivered_though_one_handler_raises():
+    seen = []
+    previous = signal.signal(signal.SIGUSR1, lambda *_: seen.append("saved"))
+    try:
+        hold = interrupts.Hold()
+        for number in (signal.SIGINT, signal.SIGUSR1):
+            signal.raise_signal(number)
+        assert not seen
+        with pytest.raises(KeyboardInterrupt):
+            hold.release()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert seen == ["saved"]
+
+
+def test_ctrl_c_works_after_a_backward_pass_that_no_step_follows():
+    optimizer = surestep.AdamW([param := Parameter(torch.ones(5))])
+    handle = surestep.step_in_backward(optimizer)
+    param.sum().backward()
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    handle.remove()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -31,10 +31,11 @@ def test_json_has_a_row_for_each_optimizer_and_a_failing_peer_is_reported(capsys
     assert "Invalid epsilon" in rows["broken peer"]["error"]
 
 
-def test_the_table_names_every_format(capsys):
+def test_the_table_names_every_format(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     assert main(["bench", "--workload=lora", "--rounds=1", "--device=cpu", "--no-peers"]) == 0
     output = capsys.readouterr().out
-    for name in ("32-bit", "16-bit", "8-bit", "4-bit", "MicroAdam"):
+    for name in ("32-bit", "16-bit", "8-bit", "4-bit", "MicroAdam", "Lion 4-bit", "SGD 32-bit"):
         assert f"surestep {name}" in output
 
 

@@ -250,6 +250,30 @@ def test_each_ranks_own_state_dict_resumes(ranks, wrapper, setup):
     ranks(3, per_rank, setup, wrapper)
 
 
+def hold_with_a_wrappers_key(setup, wrapper):
+    model, optimizer = build(setup, wrapper)
+    fit(model, optimizer, wrapper)
+    held = optimizer.state_dict()
+    then, before = copy.deepcopy(held), local_state(optimizer)
+    fit(model, optimizer, wrapper, steps=1, start=3)
+    now = local_state(optimizer)
+    optimizer.load_state_dict(held)
+    is_live = local_state(optimizer)[0]["step"] == 4
+    for entry, expected in zip(local_state(optimizer), now if is_live else before):
+        assert_identical(entry | {"weight": 0}, expected | {"weight": 0})
+
+    optimizer.load_state_dict(then)
+    param = next(iter(optimizer.state))
+    optimizer.state[param]["slow_weight"] = param.detach().clone()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_identical(whole(optimizer.state[param]["slow_weight"]), whole(param))
+
+
+@pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp2"])
+def test_a_held_state_dict_is_of_one_moment_and_keeps_a_wrappers_key(ranks, wrapper, setup):
+    ranks(3, hold_with_a_wrappers_key, setup, wrapper)
+
+
 def swap_state_dicts(setup, wrapper, as_local_tensors):
     model, optimizer = build(setup, wrapper)
     fit(model, optimizer, wrapper)

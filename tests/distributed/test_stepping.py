@@ -214,6 +214,20 @@ def test_under_fsdp1_hybrid_shard_an_overflow_on_one_rank_skips_the_step_on_all(
     ranks(4, overflow_on_one_rank, setup)
 
 
+def average_state():
+    optimizer = surestep.AdamW([param := nn.Parameter(torch.ones(64, 64))], state_bits=8)
+    param.grad = torch.full_like(param, 10.0 * 2 ** distributed.get_rank())
+    optimizer.step()
+    distributed.all_reduce(moment := optimizer.state[param]["exp_avg"])
+    assert moment.mean().item() == pytest.approx(3, rel=0.01)
+    distributed.broadcast(optimizer.state[param]["exp_avg_sq"], 0)
+    wrappers.assert_same_on_every_rank(optimizer.state[param]["exp_avg_sq"].clone())
+
+
+def test_a_collective_writes_to_compressed_state(ranks):
+    ranks(2, average_state)
+
+
 def private_names():
     from surestep import _torch_private as private
 

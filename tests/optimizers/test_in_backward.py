@@ -11,7 +11,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import surestep
-from tests.support import LLVM, QUICK_PAIRS, Setup, all_params, assert_identical, refused, snapshot
+from tests.support import (
+    LLVM,
+    QUICK_PAIRS,
+    Setup,
+    all_params,
+    assert_identical,
+    refused,
+    run_python,
+    snapshot,
+)
 
 ADAMW = Setup("adamw", surestep.AdamW)
 
@@ -239,6 +248,46 @@ def test_a_disabled_scaler_and_another_runs_scaler_are_no_obstacle():
     disabled.scale(model(0)).backward()
     disabled.step(optimizer)
     assert [entry["step"] for entry in snapshot(optimizer)] == [1] * 5
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+def test_a_scaler_that_serves_another_optimizer_is_no_obstacle(has_state):
+    (model, optimizer), plain, (other_model, other) = build(), build(), build()
+    fit(model, optimizer, steps=int(has_state))
+    surestep.step_in_backward(optimizer)
+    scaler = torch.amp.GradScaler("cpu")
+    for step in range(has_state, 3):
+        scaler.scale(other_model(step)).backward()
+        scaler.step(other)
+        scaler.update()
+        fit(model, optimizer, steps=1, start=step)
+    fit(*plain)
+    assert_identical(snapshot(optimizer), snapshot(plain[1]))
+    with refused(optimizer, ValueError, "GradScaler"):
+        scaler.scale([model(0)])[0].backward()
+
+
+def test_the_scalers_class_is_left_as_it_was():
+    script = """
+import torch, surestep
+before = torch.amp.GradScaler.scale
+surestep.step_in_backward(optimizer := surestep.SGD([torch.ones(3, requires_grad=True)])).remove()
+print(torch.amp.GradScaler.scale is before)
+"""
+    assert run_python("-c", script) == "True\n"
+
+
+def test_a_process_that_exits_with_the_mode_on_prints_nothing():
+    script = """
+import os, torch, surestep
+os.dup2(1, 2)
+model = torch.nn.Linear(4, 4)
+os.optimizer = optimizer = surestep.AdamW(model.parameters())
+surestep.step_in_backward(optimizer)
+model(torch.ones(4)).sum().backward()
+optimizer.step()
+"""
+    assert run_python("-c", script) == ""
 
 
 def test_a_second_handle_and_a_foreign_optimizer_are_refused():

@@ -35,6 +35,8 @@ class Row:
     over_floor: float | None = None
     state_bytes_per_parameter: float | None = None
     first_step_s: float | None = None
+    over_reference: float | None = None
+    """For Lion and SGD: the time over lion-pytorch's, or over torch's fused SGD's."""
     error: str | None = None
 
 
@@ -74,8 +76,11 @@ def _field(workload: Workload, dtype: torch.dtype, peers: bool) -> list[Contende
     ours = contenders.OURS[dtype][: None if workload.all_formats else 1]
     if workload.sharded:
         return [BASELINE, *ours, contenders.PLAIN]
-    others = [peer for peer in contenders.PEERS if peers and peer.is_installed]
-    return [BASELINE, *ours, contenders.TORCH_DEFAULT, *others]
+    entrants, others = [BASELINE, *ours, contenders.TORCH_DEFAULT], list(contenders.PEERS)
+    if workload.all_formats:
+        entrants += [*contenders.LION_AND_SGD[dtype], contenders.TORCH_SGD]
+        others.append(contenders.LION_PYTORCH)
+    return entrants + [peer for peer in others if peers and peer.is_installed]
 
 
 def _plain(param: torch.Tensor) -> torch.Tensor:
@@ -96,7 +101,8 @@ def measure(
     result = Result(name, str(dtype).removeprefix("torch."), len(params), count)
     steps: dict[str, Callable[[], object]] = {}
     traffic = {}
-    for contender in _field(workload, dtype, not options.no_peers):
+    entrants = _field(workload, dtype, not options.no_peers)
+    for contender in entrants:
         advance(f"{name}, {result.dtype}: starting {contender.name}")
         row = Row(contender.name)
         result.rows.append(row)
@@ -121,17 +127,28 @@ def measure(
     label = f"{name}, {result.dtype}: timing"
     times = timing.interleave(steps, options.rounds, device, lambda: advance(label))
     result.stream_gb_per_s = streamed / statistics.median(times[_FLOOR]) / 1e9
-    for row in result.rows:
-        if own := times.get(row.optimizer):
-            row.step_ms = statistics.median(own) * 1e3
-            row.over_floor = timing.ratio(own, times[_FLOOR]) * streamed / traffic[row.optimizer]
+    for row, contender in zip(result.rows, entrants):
+        if seconds := times.get(row.optimizer):
+            row.step_ms = statistics.median(seconds) * 1e3
+            row.over_floor = (
+                timing.ratio(seconds, times[_FLOOR]) * streamed / traffic[row.optimizer]
+            )
             if BASELINE.name in times:
-                row.over_torch_fused = timing.ratio(own, times[BASELINE.name])
+                row.over_torch_fused = timing.ratio(seconds, times[BASELINE.name])
+            if contender.reference in times:
+                row.over_reference = timing.ratio(seconds, times[contender.reference])
     return result
 
 
 def _table(result: Result) -> Table:
-    headings = ("step, ms", "/ torch fused", "/ floor", "state, bytes", "first step, s")
+    headings = (
+        "step, ms",
+        "/ torch fused",
+        "/ floor",
+        "state, bytes",
+        "first step, s",
+        "/ same rule",
+    )
     table = Table(
         "optimizer",
         *(Column(heading, justify="right") for heading in headings),
@@ -140,6 +157,7 @@ def _table(result: Result) -> Table:
         caption="\n".join(
             [
                 f"floor: the row's bytes at the streaming loop's {result.stream_gb_per_s:.1f} GB/s",
+                "same rule: Lion over lion-pytorch, and SGD over torch's fused SGD",
                 *(f"{row.optimizer} failed with {row.error}" for row in result.rows if row.error),
             ]
         ),

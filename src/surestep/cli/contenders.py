@@ -19,6 +19,8 @@ class Contender:
     options: dict[str, Any] = field(default_factory=dict)
     on_local_tensors: bool = False
     """Whether it is given plain tensors in place of DTensors."""
+    reference: str | None = None
+    """The name of the usual implementation of the same rule, if that is not AdamW."""
 
     @property
     def package(self) -> str:
@@ -67,6 +69,27 @@ OURS = {
     torch.bfloat16: (adamw(16), adamw(8), adamw(4)),
 }
 """For each dtype of the weights. The first of each is the default format."""
+
+LION_PYTORCH = Contender("lion-pytorch", "lion_pytorch:Lion")
+TORCH_SGD = Contender("torch SGD fused", "torch.optim:SGD", {"momentum": 0.9, "fused": True})
+
+
+def lion(bits: int) -> Contender:
+    options = {"state_bits": bits}
+    return Contender(
+        f"surestep Lion {bits}-bit", "surestep:Lion", options, reference=LION_PYTORCH.name
+    )
+
+
+def sgd(bits: int) -> Contender:
+    options = {"momentum": 0.9, "state_bits": bits}
+    return Contender(f"surestep SGD {bits}-bit", "surestep:SGD", options, reference=TORCH_SGD.name)
+
+
+LION_AND_SGD = {
+    torch.float32: (lion(32), lion(8), sgd(32), sgd(8)),
+    torch.bfloat16: (lion(16), lion(8), lion(4), sgd(16), sgd(8), sgd(4)),
+}
 
 
 def _bytes_of(value: object) -> int:

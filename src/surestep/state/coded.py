@@ -266,15 +266,21 @@ def _each(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 def _on_plain_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     _each(written_arguments(op, args, kwargs), CodedTensor, lambda x: x.store.start_editing())
-    pairs: dict[int, tuple[Tensor, CodedTensor]] = {}
+    # An op may resize its outputs, which are keywords. So it gets copies, and they are checked.
+    outputs: list[tuple[Tensor, CodedTensor]] = []
 
-    def unwrap(coded: CodedTensor) -> Tensor:
-        plain = coded._plain()
-        pairs[id(plain)] = plain, coded
-        return plain
+    def stand_in(coded: CodedTensor) -> Tensor:
+        outputs.append((coded._plain().clone(), coded))
+        return outputs[-1][0]
 
-    kwargs = {key: _each(value, CodedTensor, unwrap) for key, value in kwargs.items()}
-    result = op(*_each(args, CodedTensor, unwrap), **kwargs)
-    if any(plain.shape != coded.shape for plain, coded in pairs.values()):
+    written = list(map(id, written_arguments(op, (), kwargs)))
+    kwargs = {
+        key: _each(value, CodedTensor, stand_in if id(value) in written else CodedTensor._plain)
+        for key, value in kwargs.items()
+    }
+    result = op(*_each(args, CodedTensor, CodedTensor._plain), **kwargs)
+    if any(plain.shape != coded.shape for plain, coded in outputs):
         _unsupported("Resizing an out= tensor")
-    return pairs[id(result)][1] if id(result) in pairs else result
+    for plain, coded in outputs:
+        coded._plain().copy_(plain)
+    return result

@@ -191,6 +191,12 @@ class MicroFormat(Format):
 
 
 SMALLEST_QUANT_BLOCK = 16
+TIE_BREAK = 2.0**-12
+"""The error rounds up from this far under a half on odd steps, and this far over it on even ones.
+
+Between opposite bounds, zero is a tie, and every selected entry is zero. Rounding all ties one way
+would make the weights drift.
+"""
 SMALLEST_RANGE = 2.0**-100
 """Error blocks with a narrower range count as constant, so that its inverse is finite."""
 

@@ -31,6 +31,7 @@ from surestep.state.formats import (
     ERROR,
     INDICES,
     SMALLEST_RANGE,
+    TIE_BREAK,
     VALUES,
     MicroFormat,
 )
@@ -51,6 +52,7 @@ def update(function: Function, work: Work) -> None:
     a, m, v = (function.scratch(F32, form.block) for _ in range(3))
     for moment in (m, v):
         function.zero_bytes(moment.address, 4 * form.block)
+    half = (work.step.to(I32) & 1).to(F32) * (2 * TIE_BREAK) + (0.5 - TIE_BREAK)
     zero = eps.constant(0.0)
 
     for block in function.loop(0, work.blocks):
@@ -95,7 +97,7 @@ def update(function: Function, work: Work) -> None:
                 left.append(a.load(at) * (1.0 - alpha).to(F32))
                 a[at], m[at], v[at] = left[-1], zero.splat(), zero.splat()
             error.observe(run, left)
-        error.store(a)
+        error.store(a, half)
 
 
 class _Ring:
@@ -174,7 +176,7 @@ class _Error:
             for extremes, combine, _ in self._extremes:
                 extremes[at] = reduce(combine, vectors[first : first + together], extremes.load(at))
 
-    def store(self, a: Array) -> None:
+    def store(self, a: Array, half: Value) -> None:
         function, size = self._function, self._form.quant_block
         for index in function.loop(0, self._count):
             low, high, nan_unless_finite = (
@@ -191,6 +193,6 @@ class _Error:
             levels = []
             for offset in range(0, BLOCK, LANES):
                 index = (run + offset) // size
-                level = (a.load(run + offset) - self._low[index]) * self._factor[index] + 0.5
+                level = (a.load(run + offset) - self._low[index]) * self._factor[index] + half
                 levels.append(minimum(select(level > 0.0, level, level.constant(0.0)), 15.0))
             self._codes[run // 2] = pack_nibbles(levels)

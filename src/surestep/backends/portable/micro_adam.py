@@ -13,6 +13,7 @@ from surestep.state.formats import (
     ERROR,
     INDICES,
     SMALLEST_RANGE,
+    TIE_BREAK,
     VALUES,
     MicroFormat,
 )
@@ -80,5 +81,7 @@ def _store_error(work: Work, form: MicroFormat, error: Tensor) -> None:
     work.arrays[BOUNDS] = halves.round_nearest(bounds, torch.bfloat16)
     low, high = work.arrays[BOUNDS].float().split(1, dim=1)
     stretch = (torch.full_like(low, 15) / (high - low)).where(high - low > SMALLEST_RANGE, 0.0)
-    codes = ((error - low) * stretch + 0.5).nan_to_num(0.0).clamp(0, 15).to(torch.int32)
+    half = (0.5 - TIE_BREAK) + (work.step_number & 1).float() * (2 * TIE_BREAK)
+    level = ((error - low) * stretch).view(-1, form.block) + half
+    codes = level.nan_to_num(0.0).clamp(0, 15).to(torch.int32)
     work.arrays[ERROR] = pack_nibbles(codes.view(-1, BLOCK))

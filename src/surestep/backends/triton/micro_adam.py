@@ -13,7 +13,7 @@ from surestep.rules.declarations import GRAD_SIGN
 from surestep.rules.micro_adam import MicroAdam
 from surestep.state import formats
 
-SMALLEST_RANGE = tl.constexpr(formats.SMALLEST_RANGE)
+SMALLEST_RANGE, TIE_BREAK = tl.constexpr(formats.SMALLEST_RANGE), tl.constexpr(formats.TIE_BREAK)
 INDICES, VALUES, ERROR, BOUNDS = (tl.constexpr(FIRST_BUFFER.value + i) for i in range(4))
 
 # The columns of the hyperparameters, and the places of the coefficients.
@@ -73,6 +73,7 @@ def _store_error(
     start: tl.tensor,
     count: tl.tensor,
     error: tl.tensor,
+    step: tl.tensor,
     TILE: tl.constexpr,
     SIZE: tl.constexpr,
     FAST: tl.constexpr,
@@ -94,7 +95,8 @@ def _store_error(
     stretch = tl.where(
         span > SMALLEST_RANGE, tl.div_rn(tl.full(span.shape, 15, tl.float32), span), 0.0
     )
-    level = (error - low[:, None]) * stretch[:, None] + 0.5
+    half = (step.to(tl.int32) & 1).to(tl.float32) * (2 * TIE_BREAK) + (0.5 - TIE_BREAK)
+    level = (error - low[:, None]) * stretch[:, None] + half
     codes = tl.minimum(tl.where(level > 0, level, 0.0), 15.0).to(tl.int32)
     codes = tl.reshape(codes, (TILE // BLOCK, BLOCK))
     memory.store_nibbles(tl.load(row + ERROR), start, codes, TILE, FAST)
@@ -174,7 +176,8 @@ def _update_tile(
     halves.store_weights(
         weights, residuals, start, at, count, w, noise, WEIGHT_CODE, ROUNDING, FAST
     )
-    _store_error(row, start, count, (1 - alpha).to(tl.float32) * error, TILE, QUANT_BLOCK, FAST)
+    error *= (1 - alpha).to(tl.float32)
+    _store_error(row, start, count, error, step, TILE, QUANT_BLOCK, FAST)
 
 
 @triton.jit
