@@ -75,6 +75,13 @@ class Setup:
         has_eps = any(each.key == "eps" for each in self.optimizer._rule_type.hyperparameters)
         return {key: value for key, value in options.items() if key != "eps" or has_eps}
 
+    def step_error(self, error):
+        """Return the relative error of the steps that such an error of the state may give.
+
+        Lion's step is a sign. That share of them may flip, each by twice the step's size.
+        """
+        return 2 * error**0.5 if self.optimizer is surestep.Lion else error
+
     def reference(self, params, **options):
         """Return the plain loop with the same hyperparameters."""
         [kind] = [kind for kind in KINDS if kind.optimizer is self.optimizer]

@@ -46,12 +46,20 @@ def trained(setup, tensor_lr=False):
     return optimizer
 
 
+def kernels_tensors(entry, keys):
+    """Leave out what a damaged checkpoint has brought under keys that are taken for a wrapper's."""
+    return stored_tensors({key: value for key, value in entry.items() if key in keys}).values()
+
+
 def fingerprint(optimizer):
     """Return the identity of all that is in the groups and the state, and the kernels' bytes."""
     params = all_params(optimizer)
     entries = [optimizer.state.get(param, {}) for param in params]
     dicts = [optimizer.state, *optimizer.param_groups, *entries]
-    tensors = [*params, *(value for entry in entries for value in stored_tensors(entry).values())]
+    tensors = [
+        *params,
+        *(value for entry in entries for value in kernels_tensors(entry, optimizer._keeper.keys)),
+    ]
     return (
         [(id(each), *map(id, each), *map(id, each.values())) for each in dicts],
         [float(group["lr"]) for group in optimizer.param_groups],

@@ -84,4 +84,7 @@ def test_micro_adam(case):
 )
 def test_every_other_rule(kind, case):
     busiest = {key: values[-1] for key, values in kind.axes.items() if key != "nesterov"}
-    assert_steps_agree(kind.optimizer, {**busiest, "grad_dtype": case["dtype"], **case})
+    # A small lr, since the largest of these gradients would take an SGD weight to near zero.
+    assert_steps_agree(
+        kind.optimizer, {**busiest, "lr": 0.002, "grad_dtype": case["dtype"], **case}
+    )

@@ -53,6 +53,9 @@ def load(model, optimizer, folder, mode, partial=False):
 
     if mode == "full":
         state = torch.load(folder / "full.pt", weights_only=True)
+        if type(optimizer) is torch.optim.SGD:  # As docs/distributed.md says.
+            for entry in state["optimizer"]["state"].values():
+                del entry["step"]
     else:
         state = get(model, optimizer, mode)
         planner = checkpoint.DefaultLoadPlanner(allow_partial_load=partial)
@@ -177,7 +180,9 @@ def continue_run(setup, wrapper, mode, folder, error, partial=False):
         for each in (start, end, whole_weights(model))
     )
     rounding = 2 * torch.finfo(setup.dtype).eps * end.norm()
-    assert (ours - end).norm() <= (2 * error + 1e-4) * (end - start).norm() + rounding
+    assert (ours - end).norm() <= (setup.step_error(2 * error) + 1e-4) * (
+        end - start
+    ).norm() + rounding
 
 
 ERRORS = {None: 0, 8: 0.04, 4: 0.15}

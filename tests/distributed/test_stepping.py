@@ -70,7 +70,7 @@ def train_under(wrapper, setup):
         for each in (new_model(), model, reference)
     )
     allowed = {None: 1e-4, 8: 0.03, 4: 0.15}[setup.options.get("state_bits")]
-    assert (ours - expected).norm() <= allowed * (expected - start).norm()
+    assert (ours - expected).norm() <= setup.step_error(allowed) * (expected - start).norm()
 
 
 @pytest.mark.parametrize("setup", SETUPS, ids=str)
@@ -94,10 +94,12 @@ def same_bits(setup):
     assert_identical(ours[0], expected[0])
     formats = [[row.format for row in surestep.describe(o).parameters] for o in (sharded, plain)]
     assert formats[0] == formats[1]
-    for actual, other in zip(ours, expected):
+    for actual, other, start in zip(ours, expected, new_model().parameters()):
         rounding = 4 * torch.finfo(setup.dtype).eps * other.float().norm()
         quantisation = {None: 0.01, 8: 0.05, 4: 0.4}[setup.options.get("state_bits")]
-        moved = 4 * 0.01 * other.numel() ** 0.5
+        # SGD's steps are not of the size of lr.
+        is_sgd = setup.optimizer is surestep.SGD
+        moved = (other - start).norm() if is_sgd else 4 * 0.01 * other.numel() ** 0.5
         assert (actual - other).float().norm() <= rounding + quantisation * moved
 
 

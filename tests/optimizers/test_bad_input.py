@@ -129,7 +129,7 @@ def shrink_in_place(entry, key):
 DAMAGE = {
     "shorter": lambda entry, key: entry.update({key: entry[key][:1].clone()}),
     "shrunk in place": shrink_in_place,
-    "resized": lambda entry, key: entry[key].resize_(1),
+    "resized": lambda entry, key: getattr(entry[key], "packed", entry[key]).resize_(1),
     "freed": lambda entry, key: entry[key].untyped_storage().resize_(8),
     "deleted": lambda entry, key: entry.pop(key),
     "none": lambda entry, key: entry.update({key: None}),
@@ -144,6 +144,8 @@ def test_no_state_tensor_can_lead_a_kernel_out_of_bounds(setup, damage):
     optimizer = setup.build([param])
     train(optimizer, steps=1)
     optional = {"step", "max_exp_avg_sq", "weight_residual"} if damage == "deleted" else {"step"}
+    if damage in ("deleted", "none") and setup.optimizer in (surestep.Lion, surestep.SGD):
+        pytest.skip("a missing slot starts afresh, as in the reference")
     for key in optimizer.state[param].keys() - optional:
         optimizer.state.clear()
         train(optimizer, steps=2)

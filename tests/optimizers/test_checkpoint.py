@@ -203,7 +203,7 @@ DAMAGE = {
     "has dtype": lambda s: s["state"][1].update({last_key(s): s["state"][1][last_key(s)].long()}),
     "not a tensor": lambda s: s["state"][1].update({last_key(s): [1.0]}),
     "not a dict": lambda s: s["state"].update({1: 5}),
-    "holds no data": lambda s: s["state"][1].update(slow=torch.ones(33, device="meta")),
+    "holds no data": lambda s: s["state"][1].update(slow_weight=torch.ones(33, device="meta")),
     "count of steps": lambda s: s["state"][1].update(step=torch.tensor(-1.0)),
     "none of its parameter groups": lambda s: s["state"].update({7: s["state"][1]}),
     "doesn't match": lambda s: s["param_groups"][0]["params"].pop(),

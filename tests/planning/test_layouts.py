@@ -11,6 +11,7 @@ from torch.nn import Parameter
 
 import surestep
 from surestep.planning import batches
+from surestep.state.coded import CodedTensor, Store
 from tests.support import (
     LAYOUTS,
     SETUPS,
@@ -140,11 +141,18 @@ def test_nothing_is_written_around_any_state_tensor(setup, target, kind):
     train(guarded, plain, steps=1)
     views = []
     for entry in guarded.state.values():
-        entry.update({key: laid_out(value, kind) for key, value in entry.items()})
-        views += entry.values()
+        for key, value in entry.items():
+            if isinstance(value, CodedTensor):
+                # Bytes that hold bf16 scales cannot start at an odd address.
+                views.append(laid_out(value.packed, kind if value.encoding.bits == 8 else "dense"))
+                entry[key] = CodedTensor(Store(value.encoding, views[-1]))
+            else:
+                entry[key] = laid_out(value, kind)
+                views.append(entry[key])
     train(guarded, plain, steps=1)
     assert_identical(snapshot(guarded), snapshot(plain))
-    assert_identical(views, [value for entry in plain.state.values() for value in entry.values()])
+    expected = [value for entry in plain.state.values() for value in entry.values()]
+    assert_identical(views, [getattr(value, "packed", value) for value in expected])
     for view in views:
         assert_guards_intact(view)
 

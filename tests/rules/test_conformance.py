@@ -61,7 +61,9 @@ def test_narrow_state_follows_the_reference_to_its_precision(kind, fast_target, 
         assert (ours.state[params[0]][key] - expected[key]).norm() <= 2 * error * expected[
             key
         ].norm()
-    assert (params[0] - twin).norm() <= 2 * error * twin.norm()
+    assert (params[0] - twin).norm() <= Setup("", kind.optimizer).step_error(
+        2 * error
+    ) * twin.norm()
 
 
 @each_kind

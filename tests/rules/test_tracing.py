@@ -9,7 +9,7 @@ from torch.nn import Parameter
 from surestep.rules import tracing
 from surestep.rules.adam import Adam
 from surestep.rules.declarations import LR, ElementwiseRule
-from surestep.rules.expressions import Rate, sqrt
+from surestep.rules.expressions import Rate, as_expr, sqrt
 from surestep.rules.tracing import GRADIENT, STEP, WEIGHT
 from tests.support import ROOT, train
 
@@ -33,7 +33,7 @@ def test_rules_know_no_backend_and_backends_know_no_rule_but_micro_adam():
 
 
 def test_scalar_factors_are_gathered_and_equal_expressions_are_shared():
-    assert -(2 * (STEP * GRADIENT)) is -(2 * STEP) * GRADIENT
+    assert -(2 * (STEP * GRADIENT)) is -(as_expr(2) * STEP) * GRADIENT
     assert sqrt(WEIGHT + 1) is sqrt(WEIGHT + 1)
 
 

@@ -27,15 +27,17 @@ class Hold:
     """
 
     def __init__(self, applies: Callable[[], bool] = lambda: True) -> None:
-        self._applies, self._is_on = applies, False
+        self._applies, self._is_on = applies, True
         self._arrived: dict[int, FrameType | None] = {}
         # Python runs handlers in the main thread only, so no other thread can be interrupted.
         found = list(map(_signal.getsignal, _SIGNALS)) if _is_main_thread() else []
         self._handlers = dict(compress(zip(_SIGNALS, found), map(callable, found)))
-        # If a handler raises before all are swapped, this object only passes signals on.
-        for number in self._handlers:
-            _signal.signal(number, self)
-        self._is_on = True
+        try:
+            for number in self._handlers:
+                _signal.signal(number, self)
+        except BaseException:  # From a handler that was not held yet.
+            self.release()
+            raise
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self._is_on and self._applies():
@@ -45,15 +47,21 @@ class Hold:
 
     def release(self) -> None:
         """Put the handlers back, and run those whose signals have arrived, even if one raises."""
-        for number, handler in self._handlers.items():
-            if _signal.getsignal(number) is self and _is_main_thread():
-                _signal.signal(number, handler)
-        self._is_on = False
-        if self._arrived:
-            with ExitStack() as calls:
-                while self._arrived:
-                    number, frame = self._arrived.popitem()
-                    calls.callback(self._handlers[number], number, frame)
+        try:
+            for number, handler in self._handlers.items():
+                if _signal.getsignal(number) is self and _is_main_thread():
+                    _signal.signal(number, handler)
+        finally:
+            # Wherever this object still stands in, it now only passes signals on.
+            self._is_on = False
+            if self._arrived:
+                self._deliver()
+
+    def _deliver(self) -> None:
+        with ExitStack() as calls:
+            while self._arrived:
+                number, frame = self._arrived.popitem()
+                calls.callback(self._handlers[number], number, frame)
 
     def __enter__(self) -> None:
         pass

@@ -128,10 +128,11 @@ class SlotKeeper(Keeper):
     def _save(self, entry: Entry, form: Format, shape: Dims, device: torch.device | None) -> Entry:
         saved = {}
         for key in [key for key in self._slots if key in entry]:
-            if isinstance(value := entry[key], CodedTensor) and value.encoding is not None:
-                # As the next step would, so that every rank saves the same dtype.
+            value = entry[key]
+            if isinstance(value, CodedTensor) and value.encoding and value.edited is not None:
+                # As the next step will encode it, so that every rank saves the same dtype.
                 self._check(entry, form, shape)
-                value.store.encode_edits()
+                value = CodedTensor.of(value, value.encoding, value.device)
             saved[key] = _decoded(value, device).to(device)
         # A flag that was switched on after the last step: the next would start its slot at zero.
         for key in self._in_use(form) if "step" in entry else ():
