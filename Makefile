@@ -9,7 +9,7 @@ READY := $(VENV)/.ready$(if $(TORCH),-torch-$(TORCH))
 JOBS ?= auto
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS)
 
-.PHONY: demo bench lint test test-all torch-version gpu-check
+.PHONY: demo bench lint test test-all torch-version llvmlite-check gpu-check
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -38,10 +38,20 @@ torch-version: $(READY)
 	Specifier('==$(TORCH)').contains(found, prereleases=True) \
 	or sys.exit('That is not torch $(TORCH). Delete $(VENV) and run this again.')"
 
-# This one installs nothing: it uses the torch, Triton, Numba, pytest and rich that are present.
+# The oldest that pyproject.toml allows, beside the environment's own. `make test` has the newest.
+LLVMLITE := 0.43.0
+
+llvmlite-check: $(READY)
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venvs/llvmlite-$(LLVMLITE) \
+	llvmlite==$(LLVMLITE)
+	PYTHONPATH=$(CURDIR)/.venvs/llvmlite-$(LLVMLITE) $(PYTEST) -k "llvm-cpu or healthy" \
+	tests/backends/test_agreement.py tests/rules tests/cli/test_doctor.py
+
+# This one installs nothing: it uses the torch, Triton, llvmlite, pytest and rich that are present.
 # Compiling kernels is most of its time, so it runs on several processes. Both parts always run.
 GPU_TESTS := tests/backends/triton/test_gpu.py tests/distributed/test_gpu.py \
-	tests/backends/test_agreement.py tests/planning/test_layouts.py tests/optimizers
+	tests/backends/test_agreement.py tests/planning/test_layouts.py tests/optimizers \
+	tests/rules tests/state
 WORKERS = $(shell $(PYTHON) -c "import xdist; print('-n 8')" 2>/dev/null)
 
 gpu-check:

@@ -22,6 +22,11 @@ EXHAUSTIVE_ONLY = re.compile(
     r"|through_several_windows.*triton-cpu"
     r"|test_(checkpoint|tensor_hyperparameters)\.py(?=.*triton-cpu)(?=.*(micro|adamw[48]))"
     r"|(strides_change_no_bit|scaled_gradient)(?=.*triton-cpu)(?=.*adamw[48])"
+    # tests/rules and test_agreement.py try these rules in Triton's interpreter.
+    r"|^(?=.*triton-cpu)(?=.*(lion8|sgd4|invented8|every_other_rule_resumes|test_coded))"
+    r"|test_safety_net\.py.*(lion8|sgd4|adamw[148])"
+    r"|tests/(distributed|abuse|planning/test_memory)(?!.*local_shards.*fsdp2-inv).*invented8"
+    r"|nothing_is_written_around.*triton-cpu-dense"
 )
 
 

@@ -42,6 +42,12 @@ def test_the_training_loop_pages_examples_train():
         assert {entry["step"].item() for entry in names["optimizer"].state.values()} == {steps}
 
 
+def test_the_state_pages_example_resets_a_row():
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/state.md").read_text(), re.DOTALL)
+    exec(code, names := {})
+    assert names["state"]["exp_avg"][4:6].mean(1).tolist() == pytest.approx([0.095, 0.05], rel=0.03)
+
+
 def test_every_link_within_the_manual_leads_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -11,7 +11,7 @@ from surestep.optimizers.sgd import SGD
 from surestep.planning.planner import FallbackWarning
 from surestep.report import describe
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "SGD",
     "Adam",

@@ -78,8 +78,10 @@ def test_ten_thousand_steps_leak_nothing(build):
     # A list that grows is one block and one object. Tracing sees its size, but is slow.
     tracemalloc.start()
     try:
-        run(100)
-        collect()
+        # Python recycles small objects, so it takes a while until all that are in use are traced.
+        for _ in range(2):
+            run(TRACED)
+            collect()
         traced = tracemalloc.get_traced_memory()[0]
         run(TRACED)
         collect()

@@ -36,6 +36,11 @@ FORMATS = {
         *("AdamW", FP16, CODED, True),
         {"state_bits": 4, "amsgrad": True, **COMPENSATED},
     ),
+    "lion-32": ("Lion", FP32, SMALL, False, {}),
+    "lion-8": ("Lion", BF16, CODED, True, {"state_bits": 8}),
+    "sgd": ("SGD", BF16, SMALL, False, {}),
+    "sgd-16-compensated": ("SGD", BF16, SMALL, False, {"momentum": 0.5, **COMPENSATED}),
+    "sgd-4": ("SGD", FP32, CODED, False, {"momentum": 0.5, "dampening": 0.5, "state_bits": 4}),
     "micro": ("MicroAdam", FP32, SPARSE, False, {}),
     "micro-transposed": ("MicroAdam", FP32, SPARSE, True, {"m": 3, "alpha": 0.25}),
     "micro-compensated": ("MicroAdam", BF16, SPARSE, False, {"m": 3, **COMPENSATED}),
@@ -55,6 +60,8 @@ def build(name, **more):
     # Away from zero, where a difference of one rounding would be many places of the result.
     params = [Parameter(value / 8 + 2 * value.sgn()) for value in (weight, random(7))]
     hyper = {"lr": 0.125, "betas": (0.75, 0.875), "eps": 1e-3, "weight_decay": 0.125}
+    # Lion and SGD take longer steps, which must not bring a weight near zero.
+    hyper = {"lr": 0.03125, "weight_decay": 0.125} if kind in ("Lion", "SGD") else hyper
     return getattr(surestep, kind)(params, backend="portable", **(hyper | options | more)), random
 
 

@@ -18,7 +18,7 @@ FOLDER = Path(__file__).parent / "pickles"
 
 def record(name):
     """Return a trained optimizer with two groups and all options in use, and plain facts on it."""
-    lr = torch.tensor(0.125)
+    lr = torch.tensor(0.03125)
     optimizer, random = build(name, lr=lr, seed=3, max_grad_norm=50.0)
     bias = optimizer.param_groups[0]["params"].pop()
     optimizer.add_param_group({"params": [bias], "seed": 4, "weight_rounding": "nearest"})

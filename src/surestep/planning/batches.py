@@ -19,7 +19,7 @@ from surestep.backends.contract import FIRST_BUFFER, GRAD, STEP, WEIGHT, Hyper
 from surestep.planning import staging
 from surestep.planning.parameters import Checked
 from surestep.state import counter, layout
-from surestep.state.formats import Buffer
+from surestep.state.formats import BLOCK, Buffer
 from surestep.state.keeper import Entry
 
 _STAGED_CHUNK = 2**21
@@ -47,10 +47,10 @@ class Batch(ABC):
         self.groups = sorted({member.request.group for member in members})
 
         entries = [member.entry for member in members]
-        self._state = [
-            (itemgetter(key), [e[key].encoding for e in entries] if is_coded else None)
+        self._getters = list(map(itemgetter, self.format.keys))
+        self._encodings = [
+            [entry[key].encoding for entry in entries] if key in self.format.coded_keys else None
             for key in self.format.keys
-            for is_coded in [key in self.format.coded_keys]
         ]
         tensors = [member.weight for member in members]
         self._add_state(tensors, entries)
@@ -59,20 +59,21 @@ class Batch(ABC):
         self._grad_itemsizes = [m.grad.itemsize if m.layout.numel else 0 for m in members]
         self._matches = metadata_guard(tensors)
 
-        # For each column of the address table: which tensors it lies in, and at what offsets.
-        self._places = {WEIGHT: (0, [0]), GRAD: (1 + len(self._state), [0]), STEP: (1, [0])}
+        # For each column of the address table: which run of `tensors` it lies in, and where.
+        self._runs = {WEIGHT: 0, GRAD: 1 + len(self.format.keys), STEP: 1}
+        self._offsets = np.zeros((self._count, FIRST_BUFFER + len(self.format.buffers)), np.int64)
         counts = [self.format.count(member.layout) for member in members]
         for column, buffer in enumerate(self.format.buffers, FIRST_BUFFER):
-            found = [buffer.locate(count, self.format.block) for count in counts]
-            self._places[column] = 1 + self.format.keys.index(found[0][0]), [n for _, n in found]
-        self._addresses = np.zeros((self._count, len(self._places)), np.int64)
-        self._pointers = self._pointers_of(tensors)
-        for column, (_, offsets) in self._places.items() if self._pointers else ():
-            self._addresses[:, column] = np.add(self._column(self._pointers, column), offsets)
+            self._runs[column] = 1 + self.format.keys.index((buffer.follows or buffer).key)
+            if buffer.follows:
+                self._offsets[:, column] = [buffer.follows.nbytes(n, BLOCK) for n in counts]
+        self._addresses, self._pointers = self._offsets.copy(), self._pointers_of(tensors)
+        for column in self._runs if self._pointers else ():
+            self._addresses[:, column] += self._column(self._pointers, column)
 
     def _add_state(self, tensors: list[Tensor], entries: Sequence[Entry]) -> bool:
         """Append the tensors that hold the state, key by key. Return False if some has changed."""
-        for value_of, encodings in self._state:
+        for value_of, encodings in zip(self._getters, self._encodings):
             if encodings is None:
                 tensors += map(value_of, entries)
                 continue
@@ -117,7 +118,7 @@ class Batch(ABC):
 
     def _column(self, collected: list[Any], column: int) -> list[Any]:
         """Return the tensors, or their addresses, in which a column of the address table lies."""
-        start = self._places[column][0] * self._count
+        start = self._runs[column] * self._count
         return collected[start : start + self._count]
 
     def _chunks(self, members: list[Checked], limit: int) -> list[staging.Chunk]:
@@ -153,9 +154,9 @@ class StagedBatch(Batch):
         assert kernel is not None
         chunks = self._chunks(members, _STAGED_CHUNK)
         self._size = max(chunk.size for chunk in chunks)
-        self._parts = [(chunk, kernel.bind(chunk.spans), self._offsets(chunk)) for chunk in chunks]
+        self._parts = [(chunk, kernel.bind(chunk.spans), self._starts(chunk)) for chunk in chunks]
 
-    def _offsets(self, chunk: staging.Chunk) -> np.ndarray:
+    def _starts(self, chunk: staging.Chunk) -> np.ndarray:
         """Return each piece's distance in bytes from the start of its tensors, or of scratch."""
         route, block = self.route, self.format.block
         rows = [
@@ -202,7 +203,10 @@ class PortableBatch(Batch):
         homes = self._column(tensors, column)
         if stream.follows is None:
             return homes
-        return [t[offset:].view(stream.dtype) for t, offset in zip(homes, self._places[column][1])]
+        return [
+            t[offset:].view(stream.dtype)
+            for t, offset in zip(homes, self._offsets[:, column].tolist())
+        ]
 
     def run(self, tensors: list[Tensor], hyper: Hyper) -> None:
         variant, device, block = self.route.variant, self.route.device, self.format.block

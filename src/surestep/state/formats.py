@@ -60,11 +60,6 @@ class Buffer:
     def nbytes(self, count: int, block: int) -> int:
         return self.length(count, block) * self.real_dtype.itemsize
 
-    def locate(self, count: int, block: int) -> tuple[str, int]:
-        """Return the key of the tensor that holds this buffer, and its offset there in bytes."""
-        codes = self.follows
-        return (self.key, 0) if codes is None else (codes.key, codes.nbytes(count, block))
-
 
 def scales_key(key: str) -> str:
     return f"{key} scales"

@@ -81,4 +81,4 @@ def facts(name, target):
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: facts(name, sys.argv[1]) for name in VARIANTS}))
+    print(json.dumps({name: facts(name, sys.argv[1]) for name in sys.argv[2:] or VARIANTS}))

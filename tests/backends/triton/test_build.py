@@ -1,6 +1,7 @@
 """Each kind of kernel compiles for real GPUs, with no GPU here."""
 
 import json
+import os
 
 import pytest
 
@@ -9,9 +10,11 @@ from tests.support import HAS_TRITON, run_python
 pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton 3.3")
 
 
-def built(target, cache):
+def built(target, cache, *names):
     environment = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
-    return json.loads(run_python("-m", "tests.backends.triton.build", target, **environment))
+    return json.loads(
+        run_python("-m", "tests.backends.triton.build", target, *names, **environment)
+    )
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
@@ -38,7 +41,9 @@ def test_sm_90_code_has_16_byte_accesses_and_no_spills(tmp_path):
         "micro fp32": (8, 4),
         "micro bf16 compensated": (5, 3),
     }
-    for name, facts in built("sm_90", tmp_path).items():
+    quick = ["fp32", "bf16 16-bit", "bf16 4-bit", "sgd bf16", "invented fp32 8-bit", "micro fp32"]
+    names = traffic if os.environ.get("SURESTEP_TEST_ALL") else quick
+    for name, facts in built("sm_90", tmp_path, *names).items():
         assert (facts["STACK"], facts["LOCAL"], facts["clobbered"]) == (0, 0, []), name
         # A thread has 16 elements, so each of those bytes is one 16-byte access.
         assert facts["ld"]["16"] >= traffic[name][0], name
