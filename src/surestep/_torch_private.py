@@ -60,14 +60,20 @@ class DispatchOnly(Tensor):
 
 def new_wrapper(
     kind: type[_Tensor],
+    complaint: str,
     device: torch.device,
     shape: Sequence[int],
     strides: Sequence[int],
     offset: Any,
     dtype: torch.dtype,
 ) -> _Tensor:
-    """Return a tensor of a subclass, with this metadata and no memory. There is no public way."""
-    return Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device=device)
+    """Return a tensor of a subclass, with this metadata and no memory. There is no public way.
+
+    C++ code that reaches for its memory raises `complaint`, where it would otherwise crash.
+    """
+    made = Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device=device)
+    torch._C._set_storage_access_error_msg(made, complaint)  # type: ignore[attr-defined]
+    return made
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

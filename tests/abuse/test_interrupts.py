@@ -1,5 +1,6 @@
 """A signal's handler, at any line of a step, finds the step either undone or whole."""
 
+import faulthandler
 import signal
 import sys
 
@@ -97,14 +98,15 @@ def test_a_handler_that_saves_sees_a_step_undone_or_whole(number, in_backward):
     previous = signal.signal(number, save)
     try:
         iteration()
-        lines = range(1, with_signal(iteration, 0), 7)
+        # An earlier test's optimizer that is collected meanwhile would add lines.
+        lines = range(1, min(with_signal(iteration, 0) for _ in range(2)), 7)
         for line in lines:
             with_signal(iteration, line, number)
             assert signal.getsignal(number) is save
     finally:
         signal.signal(number, previous)
     assert [len(counts) for counts in seen] == [1] * len(lines)
-    assert {counts.pop() - taken for taken, counts in enumerate(seen, 2)} == {0, 1}
+    assert {counts.pop() - taken for taken, counts in enumerate(seen, 3)} == {0, 1}
 
 
 def test_every_held_signal_is_delivered_though_one_handler_raises():
@@ -130,3 +132,29 @@ def test_ctrl_c_works_after_a_backward_pass_that_no_step_follows():
         signal.raise_signal(signal.SIGINT)
     handle.remove()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_between_passes_a_signal_waits_for_the_step_unless_it_is_repeated():
+    optimizer = surestep.AdamW(params := [Parameter(torch.ones(5)) for _ in range(2)])
+    surestep.step_in_backward(optimizer)
+    params[0].sum().backward()
+    signal.raise_signal(signal.SIGINT)
+    params[1].sum().backward()
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    params[0].sum().backward()
+    signal.raise_signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    optimizer.step()
+
+
+def test_a_handler_that_c_code_has_installed_survives_a_step(tmp_path):
+    previous = signal.signal(signal.SIGUSR1, lambda *_: None)
+    with (tmp_path / "dump").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file, chain=True)
+        train(surestep.AdamW([Parameter(torch.ones(5))]))
+        signal.raise_signal(signal.SIGUSR1)
+        faulthandler.unregister(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, previous)
+    assert "most recent call first" in (tmp_path / "dump").read_text()

@@ -44,6 +44,22 @@ def test_plain_state_beside_a_compressed_group_is_copied_too():
     assert_identical(held, then)
 
 
+@pytest.mark.parametrize("bits", [32, 8])
+def test_a_held_state_dict_is_of_one_moment_whatever_happens_to_the_entries(bits):
+    first, late = (Parameter(torch.ones(4096)) for _ in range(2))
+    optimizer = surestep.AdamW([first, late], state_bits=bits)
+    first.grad = torch.ones(4096)
+    optimizer.step()
+    assert not optimizer.state[late]
+    optimizer.state["wrapper"] = {"count": torch.zeros(())}
+    then = copy.deepcopy(held := optimizer.state_dict())
+    optimizer.state[first]["exp_avg"] = optimizer.state[first]["exp_avg"].clone()
+    optimizer.state["wrapper"]["count"] += 1
+    train(optimizer)
+    expected = then["state"] if bits == 8 else {**optimizer.state_dict()["state"], 1: {}}
+    assert_identical(through_a_file(held)["state"], expected)
+
+
 def look_ahead(optimizer, step):
     """Take a step of Lookahead, which keeps its slow weights in the optimizer's state."""
     for param in all_params(optimizer):

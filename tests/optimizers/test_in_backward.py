@@ -267,6 +267,17 @@ def test_a_scaler_that_serves_another_optimizer_is_no_obstacle(has_state):
         scaler.scale([model(0)])[0].backward()
 
 
+def test_a_subclass_of_the_scaler_and_a_scaled_first_gradient_are_refused():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    model, optimizer = build()
+    surestep.step_in_backward(optimizer)
+    with refused(optimizer, ValueError, "GradScaler"):
+        ShardedGradScaler("cpu").scale(model(0)).backward()
+    with refused(optimizer, ValueError, "GradScaler"):
+        model(0).backward(torch.amp.GradScaler("cpu").scale(torch.ones(())))
+
+
 def test_the_scalers_class_is_left_as_it_was():
     script = """
 import torch, surestep

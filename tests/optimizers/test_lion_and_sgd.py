@@ -94,6 +94,16 @@ def test_a_buffer_starts_and_waits_as_in_torch(change, reloads):
     assert_follows(ours, theirs)
 
 
+def test_torch_starts_its_buffer_afresh_if_ours_had_none_yet():
+    ours, theirs = (m.SGD([Parameter(torch.ones(5))], 0.1, 0, 0.5) for m in (surestep, torch.optim))
+    train(ours, theirs, steps=1)
+    ours.param_groups[0]["momentum"] = theirs.param_groups[0]["momentum"] = 0.9
+    moved = torch.optim.SGD(all_params(ours))
+    moved.load_state_dict(ours.state_dict())
+    train(moved, theirs)
+    assert_follows(moved, theirs)
+
+
 def test_without_momentum_sgd_keeps_no_buffer_and_small_updates_add_up(fast_target):
     weight = Parameter(torch.ones(4096, dtype=BF16, device=fast_target.device))
     optimizer = surestep.SGD([weight], lr=1e-4, state_bits=8, backend=fast_target.backend)

@@ -94,6 +94,15 @@ def test_flat_buffers_stepped_in_turn_keep_their_formats_and_resume():
     assert_identical([snapshot(resumed), snapshot(copied)], [snapshot(unbroken)] * 2)
 
 
+def test_a_copy_that_is_made_while_one_group_is_listed_knows_the_others(setup):
+    optimizer = build(setup, 0.05)
+    groups, optimizer.param_groups = optimizer.param_groups, optimizer.param_groups[:1]
+    copied, copied_groups = copy.deepcopy((optimizer, groups))
+    optimizer.param_groups, copied.param_groups = groups, copied_groups
+    train(optimizer, copied, steps=1)
+    assert_identical(snapshot(copied), snapshot(optimizer))
+
+
 def test_a_group_that_has_grown_resumes_in_an_optimizer_built_whole(setup):
     params = setup.params(shapes=[(4096,)] * 3)
     grown = setup.build([{"params": params[:1]}, {"params": params[2:]}])

@@ -137,7 +137,7 @@ def test_a_non_finite_gradient_shows_in_the_weights_and_stays_in_the_state(setup
     param.grad[70] = float(bad) if "inf" in bad else nan_with_every_bit_set(param.dtype, "-" in bad)
     optimizer.step()
     assert param.isfinite().logical_not().nonzero().tolist() == [[70]]
-    if setup.name.startswith("invented"):
+    if setup.name.startswith("invented") and "inf" in bad:
         return  # It clips the gradient that its state takes.
     param.data[70] = 1.0
     optimizer.load_state_dict(optimizer.state_dict())

@@ -1,4 +1,5 @@
 import ast
+import math
 import re
 from dataclasses import dataclass
 
@@ -6,10 +7,12 @@ import pytest
 import torch
 from torch.nn import Parameter
 
+from surestep.optimizers.elementwise import ElementwiseOptimizer
+from surestep.optimizers.options import Options
 from surestep.rules import tracing
 from surestep.rules.adam import Adam
-from surestep.rules.declarations import LR, ElementwiseRule
-from surestep.rules.expressions import Rate, as_expr, sqrt
+from surestep.rules.declarations import LR, ElementwiseRule, Slot
+from surestep.rules.expressions import Rate, as_expr, maximum, sqrt, where
 from surestep.rules.tracing import GRADIENT, STEP, WEIGHT
 from tests.support import ROOT, train
 
@@ -48,6 +51,7 @@ def test_adamw_takes_thirteen_operations_an_element_with_clipping_and_needs_no_g
     ("update", "message"),
     [
         (lambda w, g: (w if g > 0 else g, []), "Use where"),
+        (lambda w, g: (w if g == 0 else g, []), "Use where"),
         (lambda w, g: (w**2, []), "Use square"),
         (lambda w, g: (w, [g]), "each of its slots"),
     ],
@@ -62,6 +66,30 @@ def test_a_rule_that_cannot_be_traced_is_told_why(update, message):
 
     with pytest.raises(TypeError, match=message):
         tracing.trace(Broken(), 32)
+
+
+@dataclass(frozen=True)
+class OddRule(ElementwiseRule):
+    hyperparameters, state = [LR], [Slot("agreement", signed=False)]
+
+    def update(self, w, g, s, h, t):
+        scale = (h.lr - 2) ** 3 * 0.5**t * where(h.lr < math.inf, 1, 0)
+        return w + scale * (g + s.agreement), [maximum(0, g * w) * 1]
+
+
+class Odd(ElementwiseOptimizer):
+    _rule_type = OddRule
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_negative_bases_infinite_constants_and_minus_zero_work_on_every_backend(target, bits):
+    weight = Parameter(-torch.ones(4096, device=target.device))
+    optimizer = Odd([weight], {"lr": 0.0}, Options(target.backend, bits), None)
+    weight.grad = -torch.ones_like(weight)
+    weight.grad[0] = 0
+    optimizer.step()
+    assert weight[:2].tolist() == pytest.approx([-1, 3])
+    assert optimizer.state[weight]["agreement"][:2].tolist() == pytest.approx([0, 1], abs=1e-4)
 
 
 def test_the_worked_example_of_the_architecture_page_follows_torch():

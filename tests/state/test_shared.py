@@ -72,3 +72,11 @@ def test_another_process_steps_shared_state_of_any_format(setup):
     for optimizer in (shared, alone, alone):
         optimizer.step()
     assert_identical(snapshot(shared), snapshot(alone))
+
+
+def test_an_edit_of_shared_codes_reaches_the_shared_memory_at_once():
+    train(optimizer := surestep.Adam([param := Parameter(torch.ones(64, 64))], state_bits=8))
+    moment = optimizer.state[param]["exp_avg"].share_memory_()
+    moment[0] = 0
+    assert moment.edited is None
+    assert not moment.packed[:64].any()

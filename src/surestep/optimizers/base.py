@@ -17,7 +17,7 @@ from surestep.optimizers import hazards, hyperparameters, loading, saving
 from surestep.optimizers.clipping import Clipper, Limit
 from surestep.optimizers.group_table import GroupTable, Settings
 from surestep.optimizers.options import NAMES, Group, Options, remove_from
-from surestep.optimizers.plain import plain
+from surestep.optimizers.plain import plain_values
 from surestep.optimizers.saving import StateDict
 from surestep.optimizers.tensor_links import TensorLinks
 from surestep.planning.parameters import Request, warn_of_lost_sharing
@@ -60,7 +60,7 @@ class FusedOptimizer(Optimizer):
 
     def __init__(self, params: Params, defaults: Group, options: Options, limit: Limit) -> None:
         self._start(options, is_called_by_zero())
-        defaults = _with_plain_values(defaults, defaults)
+        defaults = plain_values(defaults, defaults)
         self._check_group(defaults, options)
         self._links.detach_values(defaults)
         self._clipper.set_limit(limit, [])
@@ -109,7 +109,7 @@ class FusedOptimizer(Optimizer):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
         self._table.read(self.param_groups)
         options = self._table.default.with_overrides(param_group)
-        values = _with_plain_values(param_group, self.defaults)
+        values = plain_values(param_group, self.defaults)
         self._check_group(self.defaults | values, options)
         param_group.update(values)
         listed = param_group["params"]
@@ -278,7 +278,7 @@ class FusedOptimizer(Optimizer):
                     )
                 check = partial(self._check_group, options=options, scheduled=True)
                 check(group)
-                group |= _with_plain_values(group, self.defaults)
+                group |= plain_values(group, self.defaults)
                 self._links.check_load(live, group, check)
                 self._clipper.check([group], [])
             except ValueError as error:
@@ -295,6 +295,7 @@ class FusedOptimizer(Optimizer):
         extra = {
             "options": list(map(asdict, [self._table.default, *map(_options_of, settings)])),
             "starts": [each.start for each in settings],
+            "unlisted": [(g, asdict(o), n) for g, o, n in self._table.unlisted(self.param_groups)],
             "links": self._links.export(),
             "clipping": dict(vars(self._clipper), skipped=self._clipper.skipped.clone()),
         }
@@ -309,14 +310,14 @@ class FusedOptimizer(Optimizer):
         default, *options = (Options(**fields) for fields in extra["options"])
         self._start(default, under_zero=False)
         vars(self._clipper).update(extra.get("clipping", {}))
+        for group, fields, start in extra.get("unlisted", ()):
+            self._table.add(group, Options(**fields), start)
         for arguments in zip(self.param_groups, options, extra.get("starts", repeat(None))):
             self._table.add(*arguments)
         self._links.restore(extra["links"])
         for param, entry in self.state.items():
             if isinstance(param, Tensor):
-                entry.update(upgraded := self._keeper.upgraded(entry, tuple(local(param).shape)))
-                for key in entry.keys() - upgraded.keys():
-                    del entry[key]
+                self.state[param] = self._keeper.upgraded(entry, tuple(local(param).shape))
 
 
 def require_ours(optimizer: Optimizer, caller: str) -> FusedOptimizer:
@@ -326,12 +327,6 @@ def require_ours(optimizer: Optimizer, caller: str) -> FusedOptimizer:
             "If a library has wrapped yours, pass the one inside."
         )
     return optimizer
-
-
-def _with_plain_values(group: Group, defaults: Group) -> Group:
-    """Return the group's values for the optimizer's keys, as plain numbers, tuples and tensors."""
-    values = {key: plain(group[key]) for key in defaults if key in group}
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
 
 
 def _unnamed(param: Any) -> Any:

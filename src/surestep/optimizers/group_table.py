@@ -6,7 +6,9 @@ is recognised by its dict, or else by its parameters, and is remembered while it
 
 import sys
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from surestep.optimizers.options import NAMES, Group, Options, remove_from
 
@@ -25,6 +27,9 @@ class _Record:
     size: int
     """The positions that are set aside for it."""
 
+    def members(self) -> list[tuple[Any, tuple["_Record", int]]]:
+        return [(param, (self, index)) for index, param in enumerate(self.group["params"])]
+
     def count_references(self) -> int:
         return sys.getrefcount(self.group)
 
@@ -34,8 +39,8 @@ class GroupTable:
         self.default = default
         self._records: dict[int, _Record] = {}
         """By the id of the group's dict. The most recently listed come last."""
-        self._former: dict[int, tuple[_Record, int]] = {}
-        """By a parameter's id: its record and its index there, for dicts that no longer exist."""
+        self._former = WeakIdKeyDictionary()
+        """The record and the index of each parameter that is in no dict that still exists."""
         self._end = 0
         self._signature: list[int] = []
         self._settings: list[Settings] = []
@@ -57,7 +62,7 @@ class GroupTable:
 
     def _refresh(self, groups: list[Group]) -> None:
         if unknown := [group for group in groups if id(group) not in self._records]:
-            homes = self._former | _homes(list(self._records.values()))
+            homes = {id(param): home for param, home in self._former.items()} | self._homes()
             for group in unknown:
                 self.add(group, *self._inherited(group, homes))
         listed = [self._records[id(group)] for group in groups]
@@ -91,11 +96,21 @@ class GroupTable:
         """Free the dicts that nobody else holds, and so their parameters. A dict has no weakref."""
         unheld = _Record({}, self.default, 0, 0).count_references()
         gone = [record for record in self._records.values() if record.count_references() <= unheld]
-        self._former |= _homes(gone)
         for record in gone:
             del self._records[id(record.group)]
+        if gone or self._former:
+            homes = self._homes()
+            former = [*self._former.items(), *(each for r in gone for each in r.members())]
+            # Only these, since a weak reference keeps Module.to from swapping a tensor's contents.
+            self._former = WeakIdKeyDictionary()
+            self._former.update((param, home) for param, home in former if id(param) not in homes)
+        for record in gone:
             record.group = {}
 
+    def _homes(self) -> dict[int, tuple[_Record, int]]:
+        return {id(p): home for record in self._records.values() for p, home in record.members()}
 
-def _homes(records: list[_Record]) -> dict[int, tuple[_Record, int]]:
-    return {id(p): (record, i) for record in records for i, p in enumerate(record.group["params"])}
+    def unlisted(self, groups: list[Group]) -> list[tuple[Group, Options, int]]:
+        """Return the arguments of `add` for each group that is remembered, and not among these."""
+        listed = set(map(id, groups))
+        return [(r.group, r.options, r.start) for i, r in self._records.items() if i not in listed]

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -55,6 +55,13 @@ class _Round:
     @cached_property
     def requests(self) -> list[Request]:
         return self._optimizer._requests(self._optimizer.param_groups, self._settings)
+
+    def holds_signals(self, count: int, is_repeated: bool) -> bool:
+        """Say whether a signal must wait for `step()`, since some of `count` updates may follow.
+
+        Between passes a repeated one does not, so that Ctrl-C works if `step()` never comes.
+        """
+        return is_in_backward() or (len(self.updated) < count and not is_repeated)
 
     def refuse_second_gradient(self, param: Tensor) -> None:
         if id(param) in self.updated:
@@ -142,8 +149,7 @@ class BackwardHandle:
             self._is_first_pass = False
         hazards.refuse_scaled_pass()
         this = self._round = self._round or _Round(optimizer)
-        # A signal that arrives within the pass waits for `step()`. After it, the step is whole.
-        self._hold = self._hold or interrupts.Hold(is_in_backward)
+        self._hold = self._hold or interrupts.Hold(partial(this.holds_signals, len(self._hooks)))
         if id(param) not in this.places:
             return
         index, settings = this.places[id(param)]

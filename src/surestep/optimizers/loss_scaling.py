@@ -1,7 +1,8 @@
 """Tell whether the running backward pass started from a loss that a GradScaler has scaled.
 
 A scaler is tied to no optimizer and leaves no mark on a gradient. So while `step_in_backward` is
-on, `GradScaler.scale` is wrapped to put a hook on what it returns.
+on, `scale` of GradScaler and its subclasses is wrapped
+to put a hook on what it returns.
 """
 
 import functools
@@ -14,6 +15,7 @@ from torch import Tensor
 from surestep._torch_private import after_backward, hidden_from_dynamo
 
 _passes: "weakref.WeakSet[_ScaledPass]" = weakref.WeakSet()
+_wrappers: dict[Any, Any] = {}
 
 
 class _ScaledPass:
@@ -35,15 +37,16 @@ def _mark(scaled: object) -> None:
             _mark(each)
     elif isinstance(scaled, Tensor) and scaled.requires_grad:
         scaled.register_hook(_note_scaled_pass)
+    elif isinstance(scaled, Tensor) and torch.is_grad_enabled():
+        # It may be passed to backward() as the gradient, so any pass in its lifetime counts.
+        _passes.add(vars(scaled).setdefault("_scaled_pass", _ScaledPass()))
 
 
 def is_in_scaled_pass() -> bool:
     return len(_passes) > 0
 
 
-def start_watching() -> None:
-    original = torch.amp.GradScaler.scale
-
+def _watched(original: Any) -> Any:
     @functools.wraps(original)
     def scale(self: Any, outputs: Any) -> Any:
         scaled = original(self, outputs)
@@ -51,13 +54,18 @@ def start_watching() -> None:
             _mark(scaled)
         return scaled
 
-    if not hasattr(original, "surestep_wraps"):
-        scale.surestep_wraps = original  # type: ignore[attr-defined]
-        torch.amp.GradScaler.scale = scale  # type: ignore[method-assign]
+    return scale
+
+
+def start_watching() -> None:
+    kinds: list[Any] = [torch.amp.GradScaler]
+    for kind in kinds:
+        kinds.extend(kind.__subclasses__())
+        if "scale" in vars(kind) and kind not in _wrappers:
+            _wrappers[kind] = kind.scale = _watched(kind.scale)
 
 
 def stop_watching() -> None:
-    scale = torch.amp.GradScaler.scale
-    # Another library may have wrapped it since, and copied its attributes.
-    if getattr(scale, "surestep_wraps", scale) is getattr(scale, "__wrapped__", None):
-        torch.amp.GradScaler.scale = scale.surestep_wraps  # type: ignore[method-assign,attr-defined]
+    # A method that another library has wrapped since must stay.
+    for kind in [kind for kind, wrapper in _wrappers.items() if kind.scale is wrapper]:
+        kind.scale = _wrappers.pop(kind).__wrapped__

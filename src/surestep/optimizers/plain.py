@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from surestep.optimizers.options import Group
+
 
 def plain(value: Any, each_tensor: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
     """Return `value` in Python's own containers and numbers. Other objects stay as they are.
@@ -16,13 +18,19 @@ def plain(value: Any, each_tensor: Callable[[Tensor], Tensor] = lambda tensor: t
         return each_tensor(value)
     if isinstance(value, np.generic):
         return value.item()
-    # The standard library's other containers, such as a deque, have behaviour that a list lacks.
+    # Subclasses of these, and containers such as a deque, have behaviour that a list lacks.
     is_ordinary = type(value) in (dict, list, tuple)
     is_foreign = type(value).__module__ not in ("builtins", "collections", "torch")
-    if is_ordinary or (is_foreign and not isinstance(value, str | tuple)):
+    if is_ordinary or (is_foreign and not isinstance(value, str | tuple | list | dict)):
         if isinstance(value, Mapping):
             return {key: plain(item, each_tensor) for key, item in value.items()}
         if isinstance(value, Sequence):
             items = [plain(item, each_tensor) for item in value]
             return tuple(items) if isinstance(value, tuple) else items
     return value
+
+
+def plain_values(group: Group, defaults: Group) -> Group:
+    """Return the group's values for the optimizer's keys, as plain numbers, tuples and tensors."""
+    values = {key: plain(group[key]) for key in defaults if key in group}
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}

@@ -50,7 +50,7 @@ def save(state_dict: StateDict, requests: list[Request], keeper: Keeper) -> Stat
     moments with a later step's counter, if the dict were held while training goes on.
     """
     live = state_dict["state"]
-    owners = {i: request for i, request in zip(param_ids(state_dict), requests) if live.get(i)}
+    owners = {i: request for i, request in zip(param_ids(state_dict), requests) if i in live}
     # Copies are kept off the accelerator. That goes for all tensors or none, since distributed
     # checkpoint refuses a mix of devices.
     to_host = any(_needs_a_copy(live[i], keeper) for i in owners) and not any(
@@ -64,16 +64,22 @@ def save(state_dict: StateDict, requests: list[Request], keeper: Keeper) -> Stat
         return tensor.detach().clone()
 
     def for_caller(tensor: Tensor) -> Tensor:
-        return copied(tensor) if device is None else tensor.detach().to(device, copy=True)
+        return copied(tensor).to(device)
 
-    for index, entry in saved.items() if copies else ():
-        for key, value in live[index].items():
-            if key not in keeper.keys:
-                entry[key] = plain(value, for_caller)
-            elif _shares_memory(entry.get(key), value):
-                entry[key] = copied(entry[key])
+    others = {key: value for key, value in live.items() if key not in owners}
+    for index, entry in saved.items():
+        if copies:
+            for key, value in live[index].items():
+                if key not in keeper.keys:
+                    entry[key] = plain(value, for_caller)
+                elif _shares_memory(entry.get(key), value):
+                    entry[key] = copied(entry[key])
+        elif entry and _is_same(entry, live[index]):
+            # As in torch, so that it also follows a tensor that is replaced.
+            saved[index] = live[index]
     groups = plain(state_dict["param_groups"], lambda t: copied(t) if copies or t.grad_fn else t)
-    result = {**state_dict, "state": {**live, **saved}, "param_groups": groups}
+    state = {**live, **saved, **(plain(others, copied) if copies else {})}
+    result = {**state_dict, "state": state, "param_groups": groups}
     # At the top, where FSDP1 drops it when it gathers the state, and torch's optimizers ignore it.
     shard = fsdp1_shard(requests)
     return {**result, FSDP1_SHARD: shard} if shard else result
@@ -92,6 +98,10 @@ def _shares_memory(saved: object, live: object) -> bool:
     return first.data_ptr() == second.data_ptr()
 
 
+def _is_same(saved: Entry, live: Entry) -> bool:
+    return saved.keys() == live.keys() and all(saved[key] is live[key] for key in live)
+
+
 def _is_all_live(saved: Entry, live: Entry, keeper: Keeper) -> bool:
     changing = saved.keys() - {ORDER, SHARD}
     is_shared = all(_shares_memory(saved[key], live.get(key)) for key in changing)
@@ -106,7 +116,7 @@ def _saved_entry(
         return {}
     param, entry = request.param, {key: shards.local(value) for key, value in live.items()}
     saved = keeper.save(entry, request.format, tuple(shards.local(param).shape), device)
-    for key in keeper.shaped_keys & saved.keys():
+    for key in [key for key in keeper.shaped_keys if saved.get(key) is not None]:
         # FSDP1 needs one dtype for all the state of a flat parameter.
         widens = is_fsdp1_shard(param) and saved[key].dtype == torch.bfloat16
         saved[key] = shards.distributed_like(param, saved[key].float() if widens else saved[key])

@@ -7,6 +7,8 @@ that raises, as for Ctrl-C, must find a step either undone or whole.
 # The public `signal` wraps each call in a search of two enums, which for all signals takes longer
 # than a small step.
 import _signal  # type: ignore[import-not-found]
+import ctypes
+import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,6 +16,17 @@ from itertools import compress
 from types import FrameType
 
 _SIGNALS = sorted(_signal.valid_signals())
+
+# Setting a Python handler also resets the C one, which faulthandler or asyncio may have changed.
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
+_Action = ctypes.c_int64 * 32
+"""Room for a `struct sigaction` on any platform."""
+
+
+def _set_python_handler(number: int, handler: object) -> None:
+    _sigaction(number, None, action := _Action())
+    _signal.signal(number, handler)
+    _sigaction(number, action, None)
 
 
 def _is_main_thread() -> bool:
@@ -23,10 +36,10 @@ def _is_main_thread() -> bool:
 class Hold:
     """Stands in for every Python handler, from its creation until `release` or the block's end.
 
-    A signal that arrives while `applies` returns False is handled at once.
+    `applies` is told whether a signal has come before. If it says no, that one is handled at once.
     """
 
-    def __init__(self, applies: Callable[[], bool] = lambda: True) -> None:
+    def __init__(self, applies: Callable[[bool], bool] = lambda _: True) -> None:
         self._applies, self._is_on = applies, True
         self._arrived: dict[int, FrameType | None] = {}
         # Python runs handlers in the main thread only, so no other thread can be interrupted.
@@ -34,15 +47,16 @@ class Hold:
         self._handlers = dict(compress(zip(_SIGNALS, found), map(callable, found)))
         try:
             for number in self._handlers:
-                _signal.signal(number, self)
+                _set_python_handler(number, self)
         except BaseException:  # From a handler that was not held yet.
             self.release()
             raise
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self._is_on and self._applies():
+        if self._is_on and self._applies(number in self._arrived):
             self._arrived.setdefault(number, frame)
         else:
+            self._arrived.pop(number, None)
             self._handlers[number](number, frame)
 
     def release(self) -> None:
@@ -50,7 +64,7 @@ class Hold:
         try:
             for number, handler in self._handlers.items():
                 if _signal.getsignal(number) is self and _is_main_thread():
-                    _signal.signal(number, handler)
+                    _set_python_handler(number, handler)
         finally:
             # Wherever this object still stands in, it now only passes signals on.
             self._is_on = False

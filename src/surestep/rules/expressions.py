@@ -53,6 +53,9 @@ class Expr:
             raise TypeError("** is for hyperparameters and the step. Use square() or sqrt().")
         return power
 
+    def __rpow__(self, other: float) -> "Expr":
+        return as_expr(other) ** self
+
     def __neg__(self) -> "Expr":
         return apply("negate", self)
 
@@ -68,6 +71,11 @@ class Expr:
     def __bool__(self) -> bool:
         raise TypeError("This value is known only when the step runs. Use where(), or a flag.")
 
+    def __eq__(self, other: object) -> bool:
+        # `t == 1` must not quietly be False.
+        return bool(self) if isinstance(other, int | float) else self is other
+
+    __hash__ = object.__hash__
     __radd__, __rmul__ = __add__, __mul__
 
 

@@ -7,6 +7,7 @@ select(a, b, x, y), which is x where a < b and y elsewhere. It may also have mul
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
+from operator import and_
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -91,14 +92,27 @@ def evaluate(node: Expr, known: dict[Expr, T], ops: Ops, read: Callable[[Expr], 
 
 
 @cache
-def _passes_on_overflow(node: Expr) -> bool:
-    """Say whether a gradient that is infinite or NaN is sure to make `node` so too."""
-    found = list(map(_passes_on_overflow, node.args))
+def passes_on_overflow(node: Expr, source: Expr) -> bool:
+    """Say whether a `source` that is infinite or NaN is sure to make `node` so too."""
+    found = [passes_on_overflow(arg, source) for arg in node.args]
+    if node is source or node.op == "divide":
+        return node is source or found[0]
     if node.op == "select":
         return all(found[2:])
-    if node.op == "divide":
-        return found[0]
-    return node is GRADIENT or (all(found) if node.op == "maximum" else any(found))
+    if node.op == "maximum":  # Which would hide minus infinity.
+        return all(found) or any(map(and_, found, map(_has_no_minus, node.args)))
+    return any(found)
+
+
+@cache
+def _has_no_minus(node: Expr) -> bool:
+    """Say whether `node` is a square or a magnitude, or a sum or a maximum with one.
+
+    Such a value is never -0.0, and where that term overflows it is not -inf.
+    """
+    if node.op not in ("add", "maximum"):
+        return node.op in ("square", "abs")
+    return any(map(_has_no_minus, node.args))
 
 
 @cache
@@ -125,9 +139,12 @@ def trace(rule: ElementwiseRule, bits: int) -> Program:
     if len(slots) != len(rule.slots) or any(x.rate != Rate.ELEMENT for x in [weight, *slots]):
         raise TypeError(f"{rule} must return the weight and each of its slots, for each element.")
 
-    if not _passes_on_overflow(weight):
+    if not passes_on_overflow(weight, GRADIENT):
         weight = weight - 0 * abs(GRADIENT)
     if bits <= 8:
+        # The CPU's unsigned codecs take a sign bit, even that of -0.0, for a huge value.
+        pairs = zip(slots, rule.slots)
+        slots = [x if slot.signed or _has_no_minus(x) else abs(x) for x, slot in pairs]
         # The padding shares a scale with real elements, so it must not grow.
         slots = [x if _keeps_zero(x) else where(REMAINING > 0, x, 0) for x in slots]
     return Program(weight, tuple(slots))

@@ -25,14 +25,22 @@ from surestep.state.layout import Dims, Layout, extent, fits_storage, read_run
 
 _aten = torch.ops.aten
 _MOVES = (_aten._to_copy.default, _aten._pin_memory.default)
+_UNDECLARED_VIEWS = (_aten.unsafe_split.Tensor, _aten.unsafe_split_with_sizes.default)
 _ABOUT_MEMORY = (_aten.is_pinned.default, _aten.record_stream.default)
 
 
-def _unsupported(what: str) -> NoReturn:
-    raise NotImplementedError(
+def _complaint(what: str) -> str:
+    return (
         f"{what} is not supported on 8-bit or 4-bit optimizer state. Use its .clone(), which is a "
         "plain tensor, and assign any result back to the entry of optimizer.state."
     )
+
+
+def _unsupported(what: str) -> NoReturn:
+    raise NotImplementedError(_complaint(what))
+
+
+_NO_MEMORY = _complaint("Direct access to memory, as after `other.data = state`,")
 
 
 class Store:
@@ -88,7 +96,7 @@ class CodedTensor(DispatchOnly):
         if view is not None:
             how = view.shape, view.stride(), view.storage_offset(), view.dtype
         with torch.inference_mode(False):
-            self = new_wrapper(cls, store.packed.device, *how)
+            self = new_wrapper(cls, _NO_MEMORY, store.packed.device, *how)
         self.store, self.encoding = store, store.encoding if how == whole else None
         return self
 
@@ -144,7 +152,7 @@ class CodedTensor(DispatchOnly):
 
     def _without_decoding(self, op: Any, args: Any, kwargs: Any) -> Any:
         store = self.store
-        if op.is_view:
+        if op.is_view or op in _UNDECLARED_VIEWS:
             stand_in = self._view_of(torch.empty(self._count, dtype=torch.float32, device="meta"))
             return _each(op(stand_in, *args, **kwargs), Tensor, self._wrap_view)
         if op in _ABOUT_MEMORY:
@@ -248,6 +256,10 @@ def rebuild(packed: Tensor, bits: int, signed: bool, shape: Dims, order: Dims) -
     return CodedTensor(Store(Encoding(bits, signed, Layout(shape, order)), packed))
 
 
+if hasattr(torch.serialization, "add_safe_globals"):  # From torch 2.4.
+    torch.serialization.add_safe_globals([rebuild])
+
+
 def stored_tensors(entry: Mapping[str, Any]) -> dict[str, Any]:
     """Return an entry with each whole CodedTensor as two plain ones: its codes and its scales."""
     found = dict(entry)
@@ -265,7 +277,10 @@ def _each(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 
 def _on_plain_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    _each(written_arguments(op, args, kwargs), CodedTensor, lambda x: x.store.start_editing())
+    stores: list[Store] = []
+    _each(written_arguments(op, args, kwargs), CodedTensor, lambda x: stores.append(x.store))
+    for store in stores:
+        store.start_editing()
     # An op may resize its outputs, which are keywords. So it gets copies, and they are checked.
     outputs: list[tuple[Tensor, CodedTensor]] = []
 
@@ -283,4 +298,8 @@ def _on_plain_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         _unsupported("Resizing an out= tensor")
     for plain, coded in outputs:
         coded._plain().copy_(plain)
+    # Other processes must see an edit now. A collective may still be writing, so it has to wait.
+    for store in stores if op.namespace == "aten" else ():
+        if store.packed.is_cpu and store.packed.is_shared():
+            store.encode_edits()
     return result

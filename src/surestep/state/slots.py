@@ -134,11 +134,12 @@ class SlotKeeper(Keeper):
                 self._check(entry, form, shape)
                 value = CodedTensor.of(value, value.encoding, value.device)
             saved[key] = _decoded(value, device).to(device)
-        # A flag that was switched on after the last step: the next would start its slot at zero.
-        for key in self._in_use(form) if "step" in entry else ():
-            if key not in saved and (self._slots[key].flag or not self._rule.counts_steps):
-                like = next(iter(saved.values()), None)
+        # A flag that was switched on after the last step: the next would start its slot afresh.
+        for key in [key for key in self._in_use(form) if key not in saved]:
+            if not self._rule.counts_steps and not self._slots.keys() & entry.keys():
+                saved[key] = None
+            elif self._slots[key].flag and "step" in entry:
                 dtype = torch.bfloat16 if key in form.coded_keys else form.homes[key].dtype
-                place = device if like is None else like.device
-                saved[key] = torch.zeros(shape, dtype=dtype, device=place or "cpu")
+                place = next((value.device for value in saved.values()), device or "cpu")
+                saved[key] = torch.zeros(shape, dtype=dtype, device=place)
         return saved

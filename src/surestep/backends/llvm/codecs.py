@@ -154,7 +154,7 @@ class Signed8(_EightBit):
 
 
 class Unsigned8(_EightBit):
-    # A sign bit counts as a huge exponent, so a negative value makes its block NaN.
+    # A sign bit can only be a NaN's, and then counts as a huge exponent.
     mantissa, magnitude_bits = 4, 0xFFFF
 
     def load(self, offset: int) -> Value:

@@ -9,7 +9,7 @@ from surestep.backends.llvm.simd import F32, F64, I32, Function, Value, minimum
 from surestep.backends.llvm.tile import TILE, Tile
 from surestep.rules import tracing
 from surestep.rules.expressions import Expr, Rate, apply, leaf, sqrt
-from surestep.rules.tracing import Program, evaluate, nodes, stored
+from surestep.rules.tracing import Program, evaluate, nodes, passes_on_overflow, stored
 from surestep.state.formats import BLOCK, SlotFormat
 
 
@@ -35,7 +35,9 @@ def _tamed(program: Program) -> Program:
     inputs = {tracing.WEIGHT, tracing.GRADIENT}
     for node in nodes(program.slots) if len(program.slots) > 1 else ():
         without = program.substituted({node: leaf("cut", Rate.ELEMENT)})
-        if node.rate == Rate.ELEMENT and inputs.isdisjoint(nodes(without.slots)):
+        # Taming turns NaN into infinity, which a clip, for example, would make finite.
+        is_safe = all(passes_on_overflow(slot, node) for slot in program.slots)
+        if node.rate == Rate.ELEMENT and is_safe and inputs.isdisjoint(nodes(without.slots)):
             return program.substituted({node: apply("tame", node)})
     return Program(program.weight, tuple(apply("tame", slot) for slot in program.slots))
 

@@ -52,11 +52,11 @@ class Selection:
         zero = function.constant(I32, 0).splat(width)
         best = Variable(function, zero)
         for start in function.loop(0, self._groups, width):
-            own, smaller = self._maxima.load(start, width), Variable(function, zero)
+            candidates, smaller = self._maxima.load(start, width), Variable(function, zero)
             for other in function.loop(0, self._groups):
-                smaller.value += (own > self._maxima[other]).to(I32)
+                smaller.value += (candidates > self._maxima[other]).to(I32)
             reached_by = self._groups - smaller.value
-            best.value = maximum(best.value, select(reached_by > count, own, zero))
+            best.value = maximum(best.value, select(reached_by > count, candidates, zero))
         return best.value.reduce(maximum)
 
     def _candidates(self, block: Array, count: Value, positions: Array) -> Value:
@@ -98,10 +98,10 @@ class Selection:
         for index in function.loop(0, total):
             keys[index] = _key(block[positions[index]])
         for start in function.loop(0, total, LANES):
-            own, order = keys.load(start), count.vector(range(LANES)) + start.to(I32)
-            rank = Variable(function, own.constant(0))
+            candidates, order = keys.load(start), count.vector(range(LANES)) + start.to(I32)
+            rank = Variable(function, candidates.constant(0))
             for other in function.loop(0, total):
-                rank.value += (keys[other] > own - (order > other.to(I32)).to(I32)).to(I32)
+                rank.value += (keys[other] > candidates - (order > other.to(I32)).to(I32)).to(I32)
             ranks[start] = rank.value
         for index in function.loop(0, total):
             ranked[ranks[index]] = positions[index]

@@ -6,7 +6,7 @@ from torch import Tensor
 from surestep.backends.portable.driver import Work
 from surestep.rules import tracing
 from surestep.rules.declarations import Slot
-from surestep.rules.expressions import Expr
+from surestep.rules.expressions import Expr, Rate
 from surestep.state import halves, noise
 from surestep.state.codecs import CODECS
 from surestep.state.formats import BLOCK, SlotFormat, scales_key
@@ -48,7 +48,14 @@ def update(work: Work) -> None:
     wide: dict[Expr, Tensor] = {}
     coefficients = [tracing.evaluate(node, wide, ops, read) for node in program.coefficients]
     known = dict(zip(program.coefficients, work.narrow(*coefficients)))
-    w, *slots = (tracing.evaluate(x, known, ops, read) for x in (program.weight, *program.slots))
+    outputs = [program.weight, *program.slots]
+    order = [node for node in tracing.nodes(outputs) if node.rate > Rate.TENSOR]
+    last_users = {arg: node for node in order for arg in node.args if arg not in outputs}
+    for node in order:
+        tracing.evaluate(node, known, ops, read)
+        # Each value is as large as the chunk, so it goes as soon as it can.
+        known = {x: value for x, value in known.items() if last_users.get(x) is not node}
+    w, *slots = map(known.__getitem__, outputs)
     known.clear()
 
     work.store_weights(w)

@@ -12,7 +12,7 @@ from surestep.backends.triton.tables import BLOCK, WEIGHT
 __all__ = ["hyperparameter", "load_slot", "next_hashes", "store_slot"]
 
 OPS = {
-    "constant": "tl.full((), {!r}, tl.float64)",
+    "constant": "tl.full((), float('{!r}'), tl.float64)",
     "add": "{} + {}",
     "multiply": "{} * {}",
     "divide": "{} / {}",
@@ -38,8 +38,10 @@ def negate(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """Return a power of a base that is not negative."""
-    return tl.where(exponent == 0, 1.0, tl.exp(exponent * tl.log(base)))
+    magnitude = tl.where(exponent == 0, 1.0, tl.exp(exponent * tl.log(tl.abs(base))))
+    remainder = exponent - 2 * tl.floor(exponent * 0.5)
+    sign = tl.where(remainder == 0, 1.0, tl.where(remainder == 1, -1.0, float("nan")))
+    return tl.where(base < 0, sign * magnitude, magnitude)
 
 
 @triton.jit
