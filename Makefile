@@ -63,7 +63,8 @@ gpu-check:
 	&& exit $$tests
 
 # One pip command, so that the other packages are chosen to suit that torch and cannot replace it.
+# Beside an older torch, torchao would keep transformers from loading.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(if $(TORCH),"torch==$(TORCH)")
+	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(if $(TORCH),"torch==$(TORCH)",torchao)
 	touch $@

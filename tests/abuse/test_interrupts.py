@@ -98,15 +98,15 @@ def test_a_handler_that_saves_sees_a_step_undone_or_whole(number, in_backward):
     previous = signal.signal(number, save)
     try:
         iteration()
-        # An earlier test's optimizer that is collected meanwhile would add lines.
-        lines = range(1, min(with_signal(iteration, 0) for _ in range(2)), 7)
+        # The count of lines varies a little, with where the gradients are allocated.
+        lines = range(1, with_signal(iteration, 0) * 19 // 20, 7)
         for line in lines:
             with_signal(iteration, line, number)
             assert signal.getsignal(number) is save
     finally:
         signal.signal(number, previous)
     assert [len(counts) for counts in seen] == [1] * len(lines)
-    assert {counts.pop() - taken for taken, counts in enumerate(seen, 3)} == {0, 1}
+    assert {counts.pop() - taken for taken, counts in enumerate(seen, 2)} == {0, 1}
 
 
 def test_every_held_signal_is_delivered_though_one_handler_raises():

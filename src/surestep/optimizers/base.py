@@ -107,7 +107,6 @@ class FusedOptimizer(Optimizer):
         """Add a group as torch does. It may also set this optimizer's own options."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        self._table.read(self.param_groups)
         options = self._table.default.with_overrides(param_group)
         values = plain_values(param_group, self.defaults)
         self._check_group(self.defaults | values, options)

@@ -40,7 +40,8 @@ class Options:
             raise ValueError(f"Invalid seed: {self.seed!r}. Use an integer.")
 
     def with_overrides(self, group: Group) -> "Options":
-        return replace(self, **{name: group[name] for name in group.keys() & NAMES})
+        given = {name: group[name] for name in group.keys() & NAMES}
+        return replace(self, **given) if given else self
 
 
 def remove_from(group: Group) -> None:
