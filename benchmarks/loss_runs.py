@@ -46,10 +46,8 @@ SETUPS = {
     MICRO: (Contender("", "surestep:MicroAdam"), FP32),
     LION: (LION_PYTORCH, FP32),
     "surestep Lion 8-bit, bf16": (lion(8), BF16),
-    "surestep Lion 4-bit, bf16": (lion(4), BF16),
     SGD: (Contender("", "torch.optim:SGD", {"momentum": 0.9}), FP32),
     "surestep SGD 8-bit, bf16": (sgd(8), BF16),
-    "surestep SGD 4-bit, bf16": (sgd(4), BF16),
 }
 """Each optimizer, with the dtype of the weights that it is given."""
 

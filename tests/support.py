@@ -141,7 +141,7 @@ KINDS = [
     Kind(
         surestep.Lion,
         PlainLion,
-        {**_COMMON, "betas": [(0.9, 0.99), (0.0, 1.0), (0.3, 0.6)]},
+        {**_COMMON, "betas": [(0.9, 0.99), (0.0, 1.0), (0.317, 0.6)]},
         {"lion8-bf16": (BF16, {"state_bits": 8})},
     ),
     Kind(

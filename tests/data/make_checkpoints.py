@@ -37,7 +37,8 @@ FORMATS = {
         {"state_bits": 4, "amsgrad": True, **COMPENSATED},
     ),
     "lion-32": ("Lion", FP32, SMALL, False, {}),
-    "lion-8": ("Lion", BF16, CODED, True, {"state_bits": 8}),
+    # With the default betas, coarse values can cancel exactly, and leave a sign to the last bit.
+    "lion-8": ("Lion", BF16, CODED, True, {"state_bits": 8, "betas": (0.731, 0.9)}),
     "sgd": ("SGD", BF16, SMALL, False, {}),
     "sgd-16-compensated": ("SGD", BF16, SMALL, False, {"momentum": 0.5, **COMPENSATED}),
     "sgd-4": ("SGD", FP32, CODED, False, {"momentum": 0.5, "dampening": 0.5, "state_bits": 4}),

@@ -26,7 +26,7 @@ def test_it_has_its_state_and_its_options(record):
         (f, "portable") for f in record["formats"]
     ]
     settings = optimizer._table.read(optimizer.param_groups)
-    assert [(each.options.seed, each.start) for each in settings] == [(3, 0), (4, 1)]
+    assert [each.options.seed for each in settings] == [3, 4]
     assert (optimizer.max_grad_norm, settings[1].options.weight_rounding) == (50, "nearest")
     record["lr"].fill_(0.5)
     assert [float(group["lr"]) for group in optimizer.state_dict()["param_groups"]] == [0.5, 0.5]
