@@ -128,8 +128,8 @@ TASKS = {
         steps=60,
         evaluations=3,
         validation_batches=16,
-        lrs={REFERENCE: 1e-4, LION: 3e-5, SGD: 1e-3},
-        sweeps={REFERENCE: (3e-5, 1e-4, 3e-4), LION: (1e-5, 3e-5, 1e-4), SGD: (3e-4, 1e-3, 3e-3)},
+        lrs={REFERENCE: 1e-4, LION: 3e-5, SGD: 3e-3},
+        sweeps={REFERENCE: (3e-5, 1e-4, 3e-4), LION: (1e-5, 3e-5), SGD: (1e-3, 3e-3)},
         seeds=1,
     ),
 }
