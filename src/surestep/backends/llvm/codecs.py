@@ -37,11 +37,16 @@ class Plain:
 
     unit: Value
     """What a quantised block's `load` counts in."""
+    noise_bits = 32
+    """How many of the lower bits of its hashes the codec uses."""
 
     def __init__(self, work: Work, tile: Tile, key: str) -> None:
         self.work, self.tile, self.key, self.order = work, tile, key, work.order
         self.hashes = tile.function.scratch(I32, TILE)
         """This slot's hash for each block of the tile."""
+
+    def set_hashes(self, hashes: Value) -> None:
+        self.hashes[0] = hashes if self.noise_bits == 32 else hashes & ((1 << self.noise_bits) - 1)
 
     def noise(self) -> dict[int, Noise]:
         return self.work.noise.vectors(self.hashes[self.tile.row])
@@ -73,12 +78,14 @@ class Plain:
 
 
 class Bfloat16(Plain):
+    noise_bits = 16
+
     def load(self, offset: int) -> Value:
         return halves.widen(self.codes.load(offset), torch.bfloat16, self.order)
 
     def store(self, offset: int, value: Value) -> None:
         self.codes[offset] = halves.round_stochastic(
-            value, torch.bfloat16, self.noises[offset].for_state(16), True, self.order
+            value, torch.bfloat16, self.noises[offset].for_state(self.noise_bits), True, self.order
         )
 
 
@@ -116,7 +123,7 @@ class _EightBit(_Quantised):
         return self.exponent.view(F32).constant(1.0)
 
     def store(self, offset: int, value: Value) -> None:
-        noise = self.noises[offset].for_state(23 - self.mantissa)
+        noise = self.noises[offset].for_state(self.noise_bits)
         rounded = self.order.from_upper_halves(value.view(I32) + noise)
         self.collect(rounded, rounded & self.magnitude_bits)
 
@@ -133,7 +140,7 @@ class _EightBit(_Quantised):
 
 
 class Signed8(_EightBit):
-    mantissa, magnitude_bits = 3, 0x7FFF
+    mantissa, magnitude_bits, noise_bits = 3, 0x7FFF, 20
 
     def _unit(self) -> Value:
         # 2^scale is too large for fp32, so 120 of its octaves are applied in `load`.
@@ -155,7 +162,7 @@ class Signed8(_EightBit):
 
 class Unsigned8(_EightBit):
     # A sign bit can only be a NaN's, and then counts as a huge exponent.
-    mantissa, magnitude_bits = 4, 0xFFFF
+    mantissa, magnitude_bits, noise_bits = 4, 0xFFFF, 19
 
     def load(self, offset: int) -> Value:
         codes = self.codes.load(offset)

@@ -80,6 +80,12 @@ class Work:
                 for line in range(0, _block_bytes(buffer), 64):
                     start.prefetch(line)
 
+    def prefetch_scales(self, block: Value) -> None:
+        """A line of scales lasts so long that the CPU does not see them as a stream."""
+        for buffer in self.variant.streams.values():
+            if buffer.follows is not None:
+                self.block_of(buffer.key, block).view(I8).prefetch(64)
+
 
 Update = Callable[[Function, Work], None]
 

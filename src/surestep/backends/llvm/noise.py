@@ -36,7 +36,8 @@ class Noise(NamedTuple):
         return self._pick(lambda x: x >> 16)
 
     def for_state(self, width: int) -> Value:
-        return self._pick(lambda x: x & ((1 << width) - 1))
+        """Return the lower bits. The hash must be cut to them, which is cheaper for a whole tile."""
+        return self.block_hash ^ (self.lanes & ((1 << width) - 1))
 
     def fraction_plus(self, octave: int) -> Value:
         """Return 2^octave + (for_state(16) + 0.5) / 65536, straight from the bits."""
