@@ -36,7 +36,7 @@ class Noise(NamedTuple):
         return self._pick(lambda x: x >> 16)
 
     def for_state(self, width: int) -> Value:
-        """Return the lower bits. The hash must be cut to them, which is cheaper for a whole tile."""
+        """Return the lower bits. The hash must be cut to them, which a tile does at once."""
         return self.block_hash ^ (self.lanes & ((1 << width) - 1))
 
     def fraction_plus(self, octave: int) -> Value:
