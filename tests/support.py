@@ -306,8 +306,8 @@ def variant(dtype, bits, rounding="nearest", grad=None, rule=ADAMW_RULE):
     return Variant(rule, form, dtype, grad or dtype, rounding == "stochastic")
 
 
-def micro_variant(dtype, rounding, quant_block):
-    form = micro_format(dtype, rounding, 10, 0.01, quant_block)
+def micro_variant(dtype, rounding, quant_block, density=0.01):
+    form = micro_format(dtype, rounding, 10, density, quant_block)
     return Variant(MicroAdam(), form, dtype, dtype, rounding == "stochastic")
 
 

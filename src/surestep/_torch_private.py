@@ -90,9 +90,10 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
     ]
 
 
-def is_in_backward() -> bool:
-    """Say whether this thread is running a backward pass."""
-    return bool(torch._C._current_graph_task_id() != -1)
+def backward_pass() -> int | None:
+    """Return a number that identifies the backward pass that this thread is running, if any."""
+    number: int = torch._C._current_graph_task_id()
+    return None if number == -1 else number
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -82,8 +82,15 @@ class Hyper:
     Values that live on an accelerator stay there, so that nothing waits for the device.
     """
 
-    def __init__(self, values: NDArray[np.float64], remote: dict[tuple[int, int], Tensor]) -> None:
+    def __init__(
+        self,
+        values: NDArray[np.float64],
+        remote: dict[tuple[int, int], Tensor],
+        uploads: dict[Any, Any] | None = None,
+    ) -> None:
         self.values = values
+        self.uploads = {} if uploads is None else uploads
+        """Where a backend keeps its copies on devices, for all of an optimizer's launches."""
         self.remote = remote
         """Tensors that stand in for `values[row, column]`."""
 
@@ -91,10 +98,10 @@ class Hyper:
         """Return the same with every group's GRAD_SCALE set. Triton's kernels skip if it is NaN."""
         if not scale.is_cpu:
             cells = [(group, GRAD_SCALE) for group in range(len(self.values))]
-            return Hyper(self.values, self.remote | dict.fromkeys(cells, scale))
+            return Hyper(self.values, self.remote | dict.fromkeys(cells, scale), self.uploads)
         values = self.values.copy()
         values[:, GRAD_SCALE] = scale.item()
-        return Hyper(values, self.remote)
+        return Hyper(values, self.remote, self.uploads)
 
     @cached_property
     def on_host(self) -> NDArray[np.float64]:

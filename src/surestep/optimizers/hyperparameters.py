@@ -81,6 +81,7 @@ class Reader:
         """Each key, with the length of its tuple, or 0 for a single number."""
         self._lowest, self._highest = np.array([each.range[:2] for each in self._columns]).T
         self._last: tuple[list[float], NDArray[np.float64]] = [], np.empty((0, self._width))
+        self._uploads: dict[Any, Any] = {}
 
     def _cells(self, groups: list[Group]) -> list[Any]:
         flat: list[Any] = []
@@ -118,4 +119,4 @@ class Reader:
                 for numbers in checked.tolist():
                     check(self._columns, numbers, scheduled=True)
             self._last = flat, values
-        return Hyper(self._last[1], remote)
+        return Hyper(self._last[1], remote, self._uploads)

@@ -1,4 +1,4 @@
-"""Update each parameter during the backward pass, so that gradients never exist all at once."""
+"""Update parameters during the backward pass, so that gradients never exist all at once."""
 
 import ctypes
 import sys
@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +16,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from surestep._torch_private import hidden_from_dynamo, is_in_backward
-from surestep.optimizers import hazards
+from surestep._torch_private import after_backward, backward_pass, hidden_from_dynamo
+from surestep.optimizers import buckets, hazards
 from surestep.optimizers.base import FusedOptimizer, all_params, require_ours
 from surestep.planning import interrupts, shards
 from surestep.planning.parameters import Request
@@ -36,7 +37,7 @@ def _return_free_memory() -> None:
 
 
 class _Round:
-    """One step: what it reads from the groups, once, and the parameters that it has updated."""
+    """One step: what it reads from the groups, once, and the gradients that it has taken."""
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
         self._optimizer: FusedOptimizer = weakref.proxy(optimizer)
@@ -45,12 +46,16 @@ class _Round:
         places = [
             (p, g, i) for g, group in enumerate(groups) for i, p in enumerate(group["params"])
         ]
-        self.places: dict[int, tuple[int, list[Hashable]]] = {
-            id(param): (index, [g, i, self._settings[g], structures[g]])
+        self.places: dict[int, tuple[int, Hashable]] = {
+            id(param): (index, (g, i, self._settings[g], structures[g]))
             for index, (param, g, i) in enumerate(places)
         }
         """For each parameter: its index in `requests`, and all on which its plan depends."""
-        self.updated: set[int] = set()
+        self.taken: set[int] = set()
+        self.waiting: dict[Any, buckets.Bucket] = {}
+        """By stream. Their parameters count as taken, and are still to be updated."""
+        self.buckets_applied = 0
+        self.capacity = buckets.capacity(all_params(groups))
 
     @cached_property
     def requests(self) -> list[Request]:
@@ -61,14 +66,15 @@ class _Round:
 
         Between passes a repeated one does not, so that Ctrl-C works if `step()` never comes.
         """
-        return is_in_backward() or (len(self.updated) < count and not is_repeated)
+        is_partial = len(self.taken) < count or bool(self.waiting)
+        return backward_pass() is not None or (is_partial and not is_repeated)
 
     def refuse_second_gradient(self, param: Tensor) -> None:
-        if id(param) in self.updated:
+        if id(param) in self.taken:
             label = self.requests[self.places[id(param)][0]].label
             raise RuntimeError(
                 f"{label} got a second gradient before optimizer.step(), and step_in_backward has "
-                "already applied the first. Run each backward pass but the step's last under "
+                "already taken the first. Run each backward pass but the step's last under "
                 "`with handle.pause():`. One pass gives two gradients if reentrant checkpointing "
                 "meets a shared weight (use use_reentrant=False), or if an FSDP2 module runs twice "
                 "(pause that pass). It also happens under DDP, and if an earlier optimizer of "
@@ -84,7 +90,9 @@ class BackwardHandle:
         self._listed_in: list[hazards.Hooks] = []
         # Not weak references, which would keep Module.to from swapping a parameter's contents.
         self._hooks: dict[Tensor, RemovableHandle] = {}
-        self._planners: dict[Tensor, Planner] = {}
+        self._planners: list[Planner] = []
+        """One for the first bucket of a step, one for the second, and so on."""
+        self._awaited_pass: int | None = None
         self._round: _Round | None = None
         self._pauses = 0
         # Autograd runs each device's hooks on a thread of its own.
@@ -108,8 +116,10 @@ class BackwardHandle:
 
     def remove(self) -> None:
         """Go back to ordinary steps. Calling it again does nothing."""
+        for bucket in self._round.waiting.values() if self._round else ():
+            bucket.give_back()
         self._listed_in.clear()
-        self._listed_in, self._round = [], None
+        self._listed_in, self._round, self._planners = [], None, []
         hazards.deactivate(self)
         self._follow([])
         self._release_signals()
@@ -128,7 +138,6 @@ class BackwardHandle:
         wanted = {param for param in params if param.requires_grad}
         for param in self._hooks.keys() - wanted:
             self._hooks.pop(param).remove()
-            self._planners.pop(param, None)
         for param in wanted - self._hooks.keys():
             self._hooks[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
 
@@ -137,13 +146,13 @@ class BackwardHandle:
         optimizer = self._optimizer()
         if optimizer is None or param.grad is None:
             return
-        with self._lock, torch.no_grad():
+        with self._lock:
             if self._round is not None:
                 self._round.refuse_second_gradient(param)
             if not self._pauses:
-                self._update(optimizer, param)
+                self._take(optimizer, param, param.grad)
 
-    def _update(self, optimizer: FusedOptimizer, param: Tensor) -> None:
+    def _take(self, optimizer: FusedOptimizer, param: Tensor, grad: Tensor) -> None:
         if self._is_first_pass:
             hazards.check_first_pass(all_params(optimizer.param_groups))
             self._is_first_pass = False
@@ -152,25 +161,57 @@ class BackwardHandle:
         self._hold = self._hold or interrupts.Hold(partial(this.holds_signals, len(self._hooks)))
         if id(param) not in this.places:
             return
-        index, settings = this.places[id(param)]
-        if param not in self._planners:
-            self._planners[param] = optimizer._planner.sibling()
-        # A planner looks at all the state that it is given, so it gets this parameter's alone.
-        state = {param: optimizer.state[param]} if param in optimizer.state else {}
+        shards.wait_for_offload(param)
+        stream = buckets.current_stream(shards.local(grad).device)
+        if (bucket := this.waiting.get(stream)) is None:
+            bucket = this.waiting[stream] = buckets.Bucket(stream)
+        bucket.take(param, grad)
+        this.taken.add(id(param))
+        # FSDP2 calls hooks itself, and not always inside a backward pass.
+        if bucket.nbytes >= this.capacity or (running := backward_pass()) is None:
+            self._apply(optimizer, this, bucket)
+        elif running != self._awaited_pass:
+            self._awaited_pass = running
+            after_backward(self._apply_the_rest)
 
-        is_new = not state
+    @hidden_from_dynamo
+    def _apply_the_rest(self) -> None:
+        with self._lock:
+            optimizer, this, self._awaited_pass = self._optimizer(), self._round, None
+            if optimizer is not None and this is not None:
+                for bucket in list(this.waiting.values()):
+                    self._apply(optimizer, this, bucket)
+
+    def _apply(self, optimizer: FusedOptimizer, this: _Round, bucket: buckets.Bucket) -> None:
+        if this.buckets_applied == len(self._planners):
+            self._planners.append(optimizer._planner.sibling())
+        params, places = bucket.params, [this.places[id(param)] for param in bucket.params]
+        # A planner looks at all the state that it is given, so it gets this bucket's alone.
+        state = {param: optimizer.state[param] for param in params if param in optimizer.state}
+        is_new = len(state) < len(params)
 
         def finish() -> None:
             optimizer.state.update(state)
-            this.updated.add(id(param))
-            param.grad = None
+            this.buckets_applied += 1
+            bucket.params, bucket.grads = [], []
 
-        shards.wait_for_offload(param)
-        self._planners[param].step(
-            [param], state, this.hyper, settings, lambda _: [this.requests[index]], finish=finish
-        )
-        weight = shards.local(param)
-        if is_new and weight.is_cpu and weight.nbytes >= _WORTH_RETURNING:
+        try:
+            with torch.no_grad(), bucket.on_its_stream():
+                self._planners[this.buckets_applied].step(
+                    params,
+                    state,
+                    this.hyper,
+                    [settings for _, settings in places],
+                    lambda _: [this.requests[index] for index, _ in places],
+                    finish=finish,
+                    grads=bucket.grads,
+                )
+        finally:
+            # If the update was refused, these parameters keep their gradients.
+            del this.waiting[bucket.stream]
+            this.taken.difference_update(map(id, bucket.params))
+            bucket.give_back()
+        if is_new and bucket.stream is None and bucket.nbytes >= _WORTH_RETURNING:
             _return_free_memory()
 
     def _abandon_step(self) -> None:
@@ -185,6 +226,7 @@ class BackwardHandle:
     def _finish_step(self, params: list[Tensor], values: np.ndarray) -> None:
         """Close the step. `step()` calls this, and then updates whatever still has a gradient."""
         if (this := self._round) is not None:
+            self._apply_the_rest()  # There is a rest only if the backward pass failed.
             for param in params:
                 if param.grad is not None:
                     this.refuse_second_gradient(param)
@@ -205,7 +247,7 @@ def _remove(reference: "weakref.ref[BackwardHandle]") -> None:
 
 
 def step_in_backward(optimizer: Optimizer) -> BackwardHandle:
-    """Update each parameter as soon as its gradient is complete, and then free the gradient.
+    """Update parameters during the backward pass, a bucket at a time, and free their gradients.
 
     The training loop stays as it is, with `step()` and `zero_grad()`, and gives the same weights.
     No gradient is left after `backward()`, so nothing can clip, unscale or reduce them there.

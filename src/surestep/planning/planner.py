@@ -79,14 +79,16 @@ class Planner:
         request: Callable[[list[bool]], list[Request]],
         clip: Callable[[Tensor], Tensor] | None = None,
         finish: Callable[[], None] = lambda: None,
+        grads: list[Tensor] | None = None,
     ) -> None:
         """Update the parameters that have a gradient. An error comes before any change.
 
         `request` describes the chosen parameters, and its answer depends only on `settings` and
         on the parameters' own metadata. `clip` turns the gradients' norm into their factor, or
         into NaN to skip the step. `finish` follows the update, with no signal in between.
+        `grads` stand in for the parameters' own.
         """
-        everyone, grads = params, list(map(_grad_of, params))
+        everyone, grads = params, grads or list(map(_grad_of, params))
         chosen = list(map(is_not, grads, repeat(None)))
         spread = None if clip is None else shards.distributions(params)
         key = [settings, spread, chosen, list(map(id, params)), list(map(id, state))]

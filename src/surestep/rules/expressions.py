@@ -141,9 +141,8 @@ def where(condition: Less, if_true: Number, if_false: Number) -> Expr:
 
 
 def clip(x: Expr, bound: Expr) -> Expr:
-    """Limit `x` to the range from -bound to bound. NaN stays NaN."""
-    x = where(x > bound, bound, x)
-    return where(x < -bound, -bound, x)
+    """Limit `x` to the range from -bound to bound. NaN stays NaN, and a NaN bound may give NaN."""
+    return apply("clip", x, bound)
 
 
 def sign(x: Expr) -> Expr:

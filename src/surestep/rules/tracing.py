@@ -1,6 +1,6 @@
 """Turn a rule into a program, which a backend evaluates with its own table of ops.
 
-A table needs: constant, add, multiply, divide, negate, abs, square, sqrt, power, maximum, and
+A table needs: constant, add, multiply, divide, negate, abs, square, sqrt, power, maximum, clip, and
 select(a, b, x, y), which is x where a < b and y elsewhere. It may also have multiply_add.
 """
 
@@ -97,8 +97,8 @@ def passes_on_overflow(node: Expr, source: Expr) -> bool:
     found = [passes_on_overflow(arg, source) for arg in node.args]
     if node is source or node.op == "divide":
         return node is source or found[0]
-    if node.op == "select":
-        return all(found[2:])
+    if node.op in ("select", "clip"):
+        return node.op == "select" and all(found[2:])
     if node.op == "maximum":  # Which would hide minus infinity.
         return all(found) or any(map(and_, found, map(_has_no_minus, node.args)))
     return any(found)

@@ -5,17 +5,11 @@ It runs in a process of its own, since Triton cannot compile where its interpret
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from surestep.backends.triton import driver, norm
-from surestep.backends.triton.kernel import Kernel
+from benchmarks import no_gpu
 from surestep.rules.adam import Adam
 from surestep.rules.lion import Lion
 from surestep.rules.sgd import SGD
@@ -23,14 +17,6 @@ from tests.rules.invented import TwoSpeedRule
 from tests.support import BF16, FP16, FP32, micro_variant, variant
 
 FP64, AMSGRAD = torch.float64, Adam(amsgrad=True, decoupled_weight_decay=False)
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
-POINTERS = {"tiles": "*i32", "table": "*fp64", "sums": "*fp64"}
-
-
 VARIANTS = {
     "fp64": variant(FP64, None),
     "fp32": variant(FP32, 32),
@@ -41,43 +27,33 @@ VARIANTS = {
     "bf16 4-bit": variant(BF16, 4, "stochastic"),
     "fp16 4-bit compensated amsgrad": variant(FP16, 4, "compensated", rule=AMSGRAD),
     "lion bf16 4-bit": variant(BF16, 4, "stochastic", rule=Lion()),
+    "lion fp32": variant(FP32, 32, rule=Lion()),
+    "sgd fp32 4-bit": variant(FP32, 4, rule=SGD(has_momentum=True, nesterov=True)),
     "sgd bf16": variant(BF16, None, "stochastic", rule=SGD(has_momentum=False, nesterov=False)),
     "invented fp32 8-bit": variant(FP32, 8, rule=TwoSpeedRule()),
     "micro fp32": micro_variant(FP32, "nearest", 256),
+    "micro bf16 long ring": micro_variant(BF16, "stochastic", 1024, density=0.05),
+    "micro fp64": micro_variant(FP64, "nearest", 16),
     "micro bf16 compensated": micro_variant(BF16, "compensated", 32),
 }
 
 
-def build(function, constants, options, target):
-    names = function.arg_names
-    signature = {n: "constexpr" if n in constants else POINTERS.get(n, "*i64") for n in names}
-    source = ASTSource(function, signature, {n: constants[n] for n in names if n in constants})
-    return triton.compile(source, target=TARGETS[target], options=options)
-
-
 def facts(name, target):
-    kernel = Kernel(VARIANTS[name], None)
-    prologue = build(driver.prologue, kernel.prologue, {"num_warps": 1}, target).asm
-    build(norm.sum_squares, kernel.constants | norm.OPTIONS, norm.OPTIONS, target)
-    code = build(kernel.module.update, kernel.constants, kernel.module.OPTIONS, target).asm
+    compiled = no_gpu.compile_kernels(VARIANTS[name], target)
+    update = compiled["update"]
     if target == "gfx942":
-        return {"size": len(code["hsaco"])}
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(code["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.check_output(command, text=True)
-    result = {key: int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK", "LOCAL")}
+        return {"size": len(update.asm["hsaco"])}
+    result = {"size": len(update.asm["cubin"]), **no_gpu.resources(update)}
     # Triton zeroes a load's result first, so that must not be the register of its address.
     clobbered = r"ld\.global\S* \{ (%rd\d+) \}, \[ \1 "
-    result["clobbered"] = re.findall(clobbered, prologue["ptx"] + code["ptx"])
+    result["clobbered"] = re.findall(clobbered, "".join(k.asm["ptx"] for k in compiled.values()))
     # The aligned path has no masks, so its accesses are those without a predicate.
     for kind in ("ld", "st"):
         pattern = rf"^\s*{kind}\.global(?:\.v(\d))?\.[a-z](\d+)"
-        found = re.findall(pattern, code["ptx"], re.MULTILINE)
+        found = re.findall(pattern, update.asm["ptx"], re.MULTILINE)
         widths = [int(lanes or 1) * int(bits) // 8 for lanes, bits in found]
         result[kind] = {width: widths.count(width) for width in sorted(set(widths))}
-    return {"size": len(code["cubin"]), **result}
+    return result
 
 
 if __name__ == "__main__":

@@ -17,6 +17,11 @@ def _select(a: Value, b: Value, x: Value, y: Value) -> Value:
     return ((x.view(integer) & mask) | (y.view(integer) & (mask ^ -1))).view(x.element)
 
 
+def _clip(x: Value, bound: Value) -> Value:
+    x = _select(bound, x, bound, x)
+    return _select(x, -bound, -bound, x)
+
+
 OPS: Ops = {
     "add": operator.add,
     "multiply": operator.mul,
@@ -28,6 +33,7 @@ OPS: Ops = {
     "sqrt": Value.sqrt,
     "power": lambda x, y: x.intrinsic("pow", y),
     "maximum": lambda a, b: select(a.is_nan(), a, maximum(*b.match(a))),
+    "clip": _clip,
     "select": _select,
     "tame": tame,
 }

@@ -21,6 +21,7 @@ _OPS: tracing.Ops = {
     "sqrt": torch.sqrt,
     "power": torch.pow,
     "maximum": torch.maximum,
+    "clip": lambda x, bound: x.clamp(-bound, bound),
     "select": lambda a, b, x, y: torch.where(a < b, x, y),
 }
 

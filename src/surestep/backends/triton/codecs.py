@@ -9,6 +9,7 @@ import triton.language as tl
 from surestep.backends.triton import memory
 from surestep.backends.triton.halves import (
     MAGNITUDE,
+    NAN_FIXED,
     SIGN,
     bits,
     float_pointer,
@@ -26,31 +27,38 @@ POISONED, SMALLEST_SCALE = tl.constexpr(codecs.POISONED), tl.constexpr(codecs.SM
 
 @triton.jit
 def _decode8(codes: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
+    is_poisoned = scale == POISONED
     if SIGNED:
-        magnitude = tl.where((codes & 0x7F) < 8, 0, ((codes & 0x7F) << 20) + (scale << 23))
-        values = floats(magnitude | ((codes << 24) & SIGN))
+        # As a float, so that zero stays zero. 2^scale may be too large for one factor.
+        first = tl.minimum(scale, 127)
+        second = tl.where(is_poisoned, NAN_FIXED, (scale - first + 127) << 23)
+        values = floats((codes << 20) & (SIGN | 0x7F << 20)) * floats((first + 127) << 23)
+        values *= floats(second)
     else:
-        values = floats((codes << 19) + (scale << 23))
-    return tl.where(scale == POISONED, float("nan"), values)
+        place = tl.where(is_poisoned, 0, 1 << 19)
+        values = floats(codes * place + tl.where(is_poisoned, NAN_FIXED, scale << 23))
+    return values
 
 
 @triton.jit
 def _encode8(x: tl.tensor, noise: tl.tensor, SIGNED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    MANTISSA: tl.constexpr = 3 if SIGNED else 4
-    magnitude = tl.minimum(bits(x) & MAGNITUDE, 255 << 23)
-    rounded = (magnitude + (noise & ((1 << (23 - MANTISSA)) - 1))) >> (23 - MANTISSA)
-    top = tl.max(rounded, axis=1) >> MANTISSA
+    SHIFT: tl.constexpr = 20 if SIGNED else 19
+    # A NaN may overflow into the sign bit. Its block's codes do not matter.
+    rounded = (bits(x) & MAGNITUDE) + (noise & ((1 << SHIFT) - 1))
+    top = (tl.max(rounded.to(tl.uint32), axis=1) >> 23).to(tl.int32)
     scale = tl.maximum(top - 15, 0)
-    codes = tl.maximum(rounded - (scale << MANTISSA)[:, None], 0)
+    codes = rounded - (scale << 23)[:, None]
     if SIGNED:
-        codes = tl.where(codes < 8, 0, codes) | ((bits(x) >> 24) & 0x80)
-    return codes.to(tl.uint8), tl.where(top == 255, POISONED, scale).to(tl.uint8)
+        codes = (tl.where(codes < 8 << SHIFT, 0, codes << 4) | (bits(x) & SIGN)) >> 24
+    else:
+        codes = tl.maximum(codes, 0) >> SHIFT
+    return codes.to(tl.uint8), tl.where(top >= 255, POISONED, scale).to(tl.uint8)
 
 
 @triton.jit
 def _decode4(codes: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
     if SIGNED:
-        level = ((codes ^ 8) - 8).to(tl.float32)
+        level = codes.to(tl.float32)
         values = level * tl.abs(level) * (scale * (1 / 49))
     else:
         square = ((codes + 1) * (codes + 1)).to(tl.float32)
@@ -60,23 +68,27 @@ def _decode4(codes: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _encode4(x: tl.tensor, hashes: tl.tensor, SIGNED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    largest = floats(tl.max(bits(x) & MAGNITUDE, axis=1))
+    """Return the codes, in the lowest bits of other numbers, and the scales."""
+    # An unsigned value has its sign bit set only if it is NaN, and is then the largest too.
+    magnitude = bits(x) & MAGNITUDE if SIGNED else x.to(tl.uint32, bitcast=True)
+    largest = floats(tl.max(magnitude, axis=1))
     largest = tl.where(largest < SMALLEST_SCALE, 0.0, largest)
     largest = tl.where(largest == float("inf"), float("nan"), largest)
     top = tl.full(largest.shape, 49.0 if SIGNED else 65536.0, tl.float32)
     # A block with a non-finite value gets arbitrary codes, and its scale makes them all NaN.
-    stretch = tl.where(largest > 0, tl.div_rn(top, largest), 0.0)
+    stretch = tl.where(largest > 0, top / largest, 0.0)
+    # Between 128 and 256 a float's last place is 2^-16. So the sum's rounding adds the noise's
+    # missing half place, and its whole part is its third byte.
     if SIGNED:
-        u_plus_8 = fraction_plus(hashes, 3)
-        u = u_plus_8 - 8
+        offset = fraction_plus(hashes, 128 + 16)
+        u = (offset - (128 + 16)) + 2.0**-17
         root = tl.sqrt(tl.maximum(tl.abs(x) * stretch[:, None] + (u * u - u), 0.0))
-        codes = (floats(bits(root) | (bits(x) & SIGN)) + u_plus_8).to(tl.int32) - 8
+        level = floats(bits(root) | (bits(x) & SIGN)) + offset
     else:
         # A rule that has taken the inner root already shares it.
         root = tl.sqrt(tl.sqrt(x) * tl.sqrt(stretch)[:, None])
-        level = (root + fraction_plus(hashes, 0)).to(tl.int32)
-        codes = tl.minimum(tl.maximum(level, 2), 17) - 2
-    return codes, round_stochastic(largest, for_weight(hashes), BF16)
+        level = tl.minimum(tl.maximum(root, 1.0), 16.0) + fraction_plus(hashes, 128 - 1 + 16)
+    return bits(level) >> 16, round_stochastic(largest, for_weight(hashes), BF16)
 
 
 @triton.jit
@@ -88,24 +100,27 @@ def load_slot(
     COLUMN: tl.constexpr,
     BITS: tl.constexpr,
     SIGNED: tl.constexpr,
-    FAST: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> tl.tensor:
     address, offsets = tl.load(row + COLUMN), memory.tile_offsets(ROWS, BLOCK)
     if BITS >= 16:
         CODE: tl.constexpr = BF16 if BITS == 16 else FP32 if BITS == 32 else FP64
-        x = load_floats(address, start, offsets, count, CODE, FAST)
+        x = load_floats(address, start, offsets, count, CODE, RUN)
     else:
         blocks = tl.cdiv(count, BLOCK)
         SCALE: tl.constexpr = tl.uint8 if BITS == 8 else tl.int16
-        scales = memory.pointer(tl.load(row + COLUMN + 1), start // BLOCK, SCALE, False)
-        scale = memory.load(scales, tl.arange(0, ROWS), blocks, FAST)
+        scales = memory.pointer(tl.load(row + COLUMN + 1), start // BLOCK, SCALE, 1)
+        scale = memory.load(scales, tl.arange(0, ROWS), blocks, 1)
         if BITS == 8:
             codes = memory.load(
-                memory.pointer(address, start, tl.uint8, FAST), offsets, count, FAST
+                memory.pointer(address, start, tl.int8 if SIGNED else tl.uint8, RUN),
+                offsets,
+                count,
+                RUN,
             )
             x = _decode8(codes.to(tl.int32), scale.to(tl.int32)[:, None], SIGNED)
         else:
-            codes = memory.load_nibbles(address, start, blocks * BLOCK, ROWS, FAST)
+            codes = memory.load_nibbles(address, start, offsets, blocks * BLOCK, SIGNED, RUN)
             x = _decode4(codes, widen(scale, BF16)[:, None], SIGNED)
     return x
 
@@ -120,7 +135,7 @@ def store_slot(
     COLUMN: tl.constexpr,
     BITS: tl.constexpr,
     SIGNED: tl.constexpr,
-    FAST: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = x.shape[0]
     address, offsets = tl.load(row + COLUMN), memory.tile_offsets(ROWS, BLOCK)
@@ -128,16 +143,14 @@ def store_slot(
         CODE: tl.constexpr = BF16 if BITS == 16 else FP32 if BITS == 32 else FP64
         if BITS == 16:
             x = round_stochastic(x, element_noise(hashes) & 0xFFFF, BF16)
-        memory.store(float_pointer(address, start, CODE, FAST), offsets, x, count, FAST)
+        memory.store(float_pointer(address, start, CODE, RUN), offsets, x, count, RUN)
     else:
         blocks = tl.cdiv(count, BLOCK)
         if BITS == 8:
             codes, scale = _encode8(x, element_noise(hashes), SIGNED)
-            memory.store(
-                memory.pointer(address, start, tl.uint8, FAST), offsets, codes, count, FAST
-            )
+            memory.store(memory.pointer(address, start, tl.uint8, RUN), offsets, codes, count, RUN)
         else:
             codes, scale = _encode4(x, hashes, SIGNED)
-            memory.store_nibbles(address, start, codes, blocks * BLOCK, FAST)
-        scales = memory.pointer(tl.load(row + COLUMN + 1), start // BLOCK, scale.dtype, False)
-        memory.store(scales, tl.arange(0, ROWS), scale, blocks, FAST)
+            memory.store_nibbles(address, start, codes, blocks * BLOCK, RUN)
+        scales = memory.pointer(tl.load(row + COLUMN + 1), start // BLOCK, scale.dtype, 1)
+        memory.store_scales(scales, scale, blocks, BLOCK, 1, RUN)

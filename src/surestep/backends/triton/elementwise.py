@@ -19,8 +19,11 @@ from surestep.backends.triton.tables import (
 )
 
 TILE = 2048
-OPTIONS = {"num_warps": 4}
-"""That is 16 elements a thread, the fewest at which byte codes move 16 bytes at a time."""
+
+
+def options(variant: Variant) -> dict[str, Any]:
+    # That is 16 elements a thread, so that four threads share a block.
+    return {"num_warps": TILE // 512}
 
 
 def coefficients(variant: Variant) -> tuple[Any, int]:
@@ -45,18 +48,20 @@ def _update_tile(
     ROUNDING: tl.constexpr,
     RULE: tl.constexpr,
     ROWS: tl.constexpr,
-    FAST: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     REAL: tl.constexpr = tl.float64 if WEIGHT_CODE == FP64 else tl.float32
     first_block = tl.load(span + NOISE_BLOCK) + start // BLOCK
     step = tl.load(coefficients + STEP_NUMBER)
-    hashes = block_hashes(tl.load(span + NOISE_KEY), step, first_block, ROWS)
+    hashes = block_hashes(
+        tl.load(span + NOISE_KEY), step, first_block.to(tl.int32) + tl.arange(0, ROWS)
+    )
 
     weights, residuals = tl.load(row + WEIGHT), tl.load(row + COLUMNS - 1)
     at = memory.tile_offsets(ROWS, BLOCK)
-    w = halves.load_weights(weights, residuals, start, at, count, WEIGHT_CODE, ROUNDING, FAST)
-    g = halves.load_floats(tl.load(row + GRAD), start, at, count, GRAD_CODE, FAST).to(REAL)
-    remaining = tl.full((ROWS, BLOCK), 1, REAL) if FAST else (count - at).to(REAL)
+    w = halves.load_weights(weights, residuals, start, at, count, WEIGHT_CODE, ROUNDING, RUN)
+    g = halves.load_floats(tl.load(row + GRAD), start, at, count, GRAD_CODE, RUN).to(REAL)
+    remaining = (count - at).to(REAL) if RUN == 1 else tl.full((ROWS, BLOCK), 1, REAL)
     RULE(
         w,
         g,
@@ -69,7 +74,7 @@ def _update_tile(
         COLUMNS,
         WEIGHT_CODE,
         ROUNDING,
-        FAST,
+        RUN,
     )
 
 
@@ -86,14 +91,21 @@ def update(
     GRAD_CODE: tl.constexpr,
     ROUNDING: tl.constexpr,
     TILE: tl.constexpr,
+    RUN: tl.constexpr,
     RULE: tl.constexpr,
 ) -> None:
     span, row, coefficients, start, count, taken = driver.enter(
         tiles, spans, addresses, table, COLUMNS, WIDE_COLUMNS, COEFFICIENTS, TILE
     )
-    for path in tl.static_range(2):
-        if taken == path:
+    if taken == 1:
+        _update_tile(
+            span, row, coefficients, start, tl.full((), TILE, tl.int32),
+            COLUMNS, WEIGHT_CODE, GRAD_CODE, ROUNDING, RULE, TILE // BLOCK, RUN,
+        )  # fmt: skip
+    elif taken == 0:
+        # In parts, or its masks and addresses would take more registers than the fast path.
+        for done in range(0, count, TILE // 4):
             _update_tile(
-                span, row, coefficients, start, count,
-                COLUMNS, WEIGHT_CODE, GRAD_CODE, ROUNDING, RULE, TILE // BLOCK, path == 1,
+                span, row, coefficients, start + done, count - done,
+                COLUMNS, WEIGHT_CODE, GRAD_CODE, ROUNDING, RULE, TILE // 4 // BLOCK, 1,
             )  # fmt: skip

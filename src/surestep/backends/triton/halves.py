@@ -29,10 +29,10 @@ def floats(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def float_pointer(
-    address: tl.tensor, start: tl.tensor, CODE: tl.constexpr, FAST: tl.constexpr
+    address: tl.tensor, start: tl.tensor, CODE: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
     DTYPE: tl.constexpr = tl.float32 if CODE == FP32 else tl.float64 if CODE == FP64 else tl.int16
-    return memory.pointer(address, start, DTYPE, FAST)
+    return memory.pointer(address, start, DTYPE, RUN)
 
 
 @triton.jit
@@ -40,7 +40,7 @@ def widen(stored: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     if CODE == BF16:
         stored = floats(stored.to(tl.int32) << 16)
     elif CODE == FP16:
-        stored = stored.to(tl.float16, bitcast=True).to(tl.float32)
+        stored = stored.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     return stored
 
 
@@ -82,9 +82,9 @@ def load_floats(
     offsets: tl.tensor,
     count: tl.tensor,
     CODE: tl.constexpr,
-    FAST: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> tl.tensor:
-    return widen(memory.load(float_pointer(address, start, CODE, FAST), offsets, count, FAST), CODE)
+    return widen(memory.load(float_pointer(address, start, CODE, RUN), offsets, count, RUN), CODE)
 
 
 @triton.jit
@@ -96,13 +96,11 @@ def load_weights(
     count: tl.tensor,
     CODE: tl.constexpr,
     ROUNDING: tl.constexpr,
-    FAST: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> tl.tensor:
-    stored = memory.load(float_pointer(address, start, CODE, FAST), offsets, count, FAST)
+    stored = memory.load(float_pointer(address, start, CODE, RUN), offsets, count, RUN)
     if ROUNDING == COMPENSATED:
-        residual = memory.load(
-            memory.pointer(residuals, start, tl.int8, FAST), offsets, count, FAST
-        )
+        residual = memory.load(memory.pointer(residuals, start, tl.int8, RUN), offsets, count, RUN)
         w = _join(stored, residual, CODE)
     else:
         w = widen(stored, CODE)
@@ -120,17 +118,15 @@ def store_weights(
     noise: tl.tensor,
     CODE: tl.constexpr,
     ROUNDING: tl.constexpr,
-    FAST: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     if ROUNDING == COMPENSATED:
         fixed = _to_fixed(w, CODE) + (for_weight(noise) >> 8) + 0x8000
         residual = (((fixed >> 8) & 0xFF) - 128).to(tl.int8)
-        memory.store(
-            memory.pointer(residuals, start, tl.int8, FAST), offsets, residual, count, FAST
-        )
+        memory.store(memory.pointer(residuals, start, tl.int8, RUN), offsets, residual, count, RUN)
         w = (fixed >> 16).to(tl.int16)
     elif ROUNDING == STOCHASTIC:
         w = round_stochastic(w, for_weight(noise), CODE)
     elif CODE != FP32 and CODE != FP64:
         w = round_nearest(w, CODE)
-    memory.store(float_pointer(address, start, CODE, FAST), offsets, w, count, FAST)
+    memory.store(float_pointer(address, start, CODE, RUN), offsets, w, count, RUN)

@@ -3,14 +3,16 @@
 import os
 import shutil
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.torch_version import TorchVersion
 from triton import JITFunction
 
 from surestep.backends import self_check
@@ -22,8 +24,10 @@ from surestep.backends.contract import (
     UnavailableError,
     Variant,
 )
-from surestep.backends.triton import driver, elementwise, micro_adam, norm, tables
+from surestep.backends.triton import driver, elementwise, micro_adam, norm, source, tables
 from surestep.backends.triton.port import Port, port_of
+
+VERSION = TorchVersion(triton.__version__)
 
 
 class _Table:
@@ -58,26 +62,26 @@ class Launch:
         self._spans = np.column_stack([fields, counts.cumsum() - counts])
         self._tiles = np.repeat(np.arange(len(spans), dtype=np.int32), counts)
         self._groups = {span.group for span in spans}
-        self._tables = [_Table(kernel.port) for _ in range(4)]
+        self._tables = [_Table(kernel.port) for _ in range(3)]
 
     def _hyper_cells(self, hyper: Hyper) -> tuple[NDArray[np.int64], list[Tensor]]:
         """Return the hyperparameter table, and the tensors whose addresses it holds."""
         values = hyper.values.view(np.int64)
         cells, sources = np.stack([np.full_like(values, tables.IMMEDIATE.value), values], -1), []
+        device = self._kernel.port.device
         for cell, tensor in hyper.remote.items():
-            if cell[0] in self._groups:
-                dtype = tensor.dtype if tensor.dtype in tables.DTYPE_CODES else torch.float32
-                sources.append(tensor.to(self._kernel.port.device, dtype))
+            dtype = tensor.dtype if tensor.dtype in tables.DTYPE_CODES else torch.float32
+            # Other groups' too where that is free, so that all launches can share one table.
+            if cell[0] in self._groups or (tensor.device, tensor.dtype) == (device, dtype):
+                sources.append(tensor.to(device, dtype))
                 cells[cell] = tables.DTYPE_CODES[dtype], sources[-1].data_ptr()
         return cells, sources
 
-    def _on_device(self, *changing: NDArray[np.int64]) -> list[Tensor]:
-        """Return the tables of tiles and of spans, and then these. Call it under the guard."""
-        port = self._kernel.port
-        stream, capturing = port.stream(), port.is_capturing()
+    def _on_device(self, addresses: Addresses, stream: Any, capturing: bool) -> list[Tensor]:
+        """Return the tables of tiles, of spans and of addresses. Call it under the guard."""
         if not capturing:
-            port.restock()
-        contents = self._tiles, self._spans, *changing
+            self._kernel.port.restock()
+        contents = self._tiles, self._spans, addresses
         return [t.holding(each, stream, capturing) for t, each in zip(self._tables, contents)]
 
     def sum_squares(self, addresses: Addresses) -> Tensor:
@@ -85,8 +89,8 @@ class Launch:
         with port.guard():
             sums = port.scratch(count)
             if count:
-                options = {"GRAD_CODE": self._kernel.constants["GRAD_CODE"], **norm.OPTIONS}
-                port.launch(norm.sum_squares, count, *self._on_device(addresses), sums, **options)
+                found = self._on_device(addresses, port.stream(), port.is_capturing())
+                self._kernel.sum_squares(count, *found, sums)
             return sums.sum()
 
     def __call__(self, addresses: Addresses, hyper: Hyper) -> None:
@@ -94,48 +98,71 @@ class Launch:
         with port.guard():
             # Temporaries may go when this returns: torch reuses their memory in stream order.
             cells, _sources = self._hyper_cells(hyper)
-            tiles, spans, rows, values = self._on_device(addresses.copy(), cells)
-            table = port.scratch(self._count * kernel.constants["COEFFICIENTS"])
-            port.launch(driver.prologue, self._count, spans, rows, values, table, **kernel.prologue)
+            stream, capturing = port.stream(), port.is_capturing()
+            tiles, spans, rows = self._on_device(addresses.copy(), stream, capturing)
+            # One for each stream, since nothing would order its upload before another's launch.
+            if (shared := hyper.uploads.get((port, stream))) is None:
+                shared = hyper.uploads[port, stream] = _Table(port)
+            values = shared.holding(cells, stream, capturing)
+            table = port.scratch(self._count * kernel.coefficients)
+            kernel.prologue(self._count, spans, rows, values, table)
             if len(self._tiles):
-                options = {**kernel.constants, **kernel.module.OPTIONS}
-                port.launch(
-                    kernel.module.update, len(self._tiles), tiles, spans, rows, table, **options
-                )
+                kernel.update(len(self._tiles), tiles, spans, rows, table)
 
 
 class Kernel:
     def __init__(self, variant: Variant, port: Port) -> None:
-        self.port = port
-        self.module: Any = elementwise if variant.is_elementwise else micro_adam
-        store_coefficients, count = self.module.coefficients(variant)
+        module: Any = elementwise if variant.is_elementwise else micro_adam
+        store_coefficients, count = module.coefficients(variant)
+        self.port, self.tile = port, module.TILE
+        self.coefficients = tables.FIRST_COEFFICIENT.value + count
         shapes = {
             "COLUMNS": FIRST_BUFFER + len(variant.format.buffers),
-            "COEFFICIENTS": tables.FIRST_COEFFICIENT.value + count,
+            "COEFFICIENTS": self.coefficients,
         }
-        self.prologue = {
-            **shapes,
-            "HYPER_COLUMNS": variant.rule.width(),
-            "STORE_COEFFICIENTS": store_coefficients,
-            "num_warps": 1,
-        }
+        grad_code = tables.DTYPE_CODES[variant.grad_dtype]
         rounding = tables.STOCHASTIC if variant.stochastic else tables.NEAREST
-        self.constants = {
+        sizes = [stream.real_dtype.itemsize for stream in variant.streams.values()]
+        self.prologue = self._launcher(
+            driver.prologue,
+            {"num_warps": 1},
+            **shapes,
+            HYPER_COLUMNS=variant.rule.width(),
+            STORE_COEFFICIENTS=store_coefficients,
+        )
+        self.update = self._launcher(
+            module.update,
+            module.options(variant),
             **shapes,
             # Scales are too few for wide accesses, and so need no alignment.
-            "WIDE_COLUMNS": sum(1 << c for c, s in variant.streams.items() if s.follows is None),
-            "WEIGHT_CODE": tables.DTYPE_CODES[variant.weight_dtype],
-            "GRAD_CODE": tables.DTYPE_CODES[variant.grad_dtype],
-            "ROUNDING": (tables.COMPENSATED if variant.format.compensated else rounding).value,
-            "TILE": self.module.TILE,
-            **self.module.constants(variant),
-        }
+            WIDE_COLUMNS=sum(1 << c for c, s in variant.streams.items() if s.follows is None),
+            WEIGHT_CODE=tables.DTYPE_CODES[variant.weight_dtype],
+            GRAD_CODE=grad_code,
+            ROUNDING=(tables.COMPENSATED if variant.format.compensated else rounding).value,
+            TILE=self.tile,
+            # 16 bytes of the widest array, but at least a word of the narrowest.
+            RUN=max(16 // max(sizes), 4 // min(sizes)) if VERSION >= "3.3" else 0,
+            **module.constants(variant),
+        )
+        self.sum_squares = self._launcher(
+            norm.sum_squares, {"num_warps": norm.WARPS}, GRAD_CODE=grad_code, TILE=norm.TILE
+        )
+
+    def _launcher(
+        self, kernel: Any, options: dict[str, Any], **constants: Any
+    ) -> Callable[..., None]:
+        """Return a function of the number of programs and the tables."""
+        # Triton 3.9 warns that fusing will cease to be its default.
+        options = {"enable_fp_fusion": True, **options}
+        if not self.port.is_nvidia:
+            options.pop("maxnreg", None)
+        return partial(self.port.launch, source.entry(kernel, **constants), **options)
 
     def bind(self, spans: list[Span]) -> Launch:
-        return Launch(self, spans, self.module.TILE)
+        return Launch(self, spans, self.tile)
 
     def bind_norm(self, spans: list[Span]) -> Callable[[Addresses], Tensor]:
-        return Launch(self, spans, norm.OPTIONS["TILE"]).sum_squares
+        return Launch(self, spans, norm.TILE).sum_squares
 
 
 def c_compiler() -> str | None:

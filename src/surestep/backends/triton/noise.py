@@ -18,11 +18,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def block_hashes(
-    key: tl.tensor, step: tl.tensor, first: tl.tensor, ROWS: tl.constexpr
-) -> tl.tensor:
-    """Return the hash of each of ROWS blocks of 64, from block `first` on."""
-    blocks = first.to(tl.int32) + tl.arange(0, ROWS)
+def block_hashes(key: tl.tensor, step: tl.tensor, blocks: tl.tensor) -> tl.tensor:
     return _mix(_mix(key.to(tl.int32) + step.to(tl.int32) * GOLDEN) + blocks * GOLDEN)
 
 
@@ -38,11 +34,10 @@ def element_noise(hashes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def fraction_plus(hashes: tl.tensor, OCTAVE: tl.constexpr) -> tl.tensor:
-    """Return 2^OCTAVE + (each element's lower 16 bits + 0.5) / 65536, straight from the bits."""
-    SHIFT: tl.constexpr = 7 - OCTAVE
-    lanes = ((tl.arange(0, BLOCK) * LANE_STRIDE) & 0xFFFF) << SHIFT
-    blocks = ((hashes & 0xFFFF) << SHIFT) | (((127 + OCTAVE) << 23) | (1 << (SHIFT - 1)))
+def fraction_plus(hashes: tl.tensor, WHOLE: tl.constexpr) -> tl.tensor:
+    """Return WHOLE, from 128 to 255, plus each element's lower 16 bits over 65536."""
+    lanes = (tl.arange(0, BLOCK) * LANE_STRIDE) & 0xFFFF
+    blocks = (hashes & 0xFFFF) | ((134 << 23) | ((WHOLE - 128) << 16))
     return (blocks[:, None] ^ lanes[None, :]).to(tl.float32, bitcast=True)
 
 

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from surestep.backends.triton import driver, halves
+from surestep.backends.triton import driver, halves, memory
 
-OPTIONS = {"TILE": 8192, "num_warps": 8}
+TILE, WARPS = 8192, 8
 
 
 @triton.jit
@@ -19,8 +19,10 @@ def sum_squares(
 ) -> None:
     index, start, count = driver.locate(tiles, spans, TILE)
     address, at = tl.load(addresses + index), tl.arange(0, TILE)
-    fast = (count == TILE) & ((address & 15) == 0)
-    for path in tl.static_range(2):
-        if fast == (path == 1):
-            g = halves.load_floats(address, start, at, count, GRAD_CODE, path == 1).to(tl.float64)
+    for is_fast in tl.static_range(2):
+        if ((count == TILE) & ((address & 15) == 0)) == (is_fast == 1):
+            # No other access needs these values, so Triton may share them out as it likes.
+            base = halves.float_pointer(address, start, GRAD_CODE, 1 + is_fast)
+            stored = tl.load(base + at) if is_fast else memory.load(base, at, count, 1)
+            g = halves.widen(stored, GRAD_CODE).to(tl.float64)
             tl.store(sums + tl.program_id(0), tl.sum(g * g))

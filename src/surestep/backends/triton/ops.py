@@ -6,6 +6,7 @@ import triton.language as tl
 from surestep.backends.triton import halves, memory
 from surestep.backends.triton.codecs import load_slot, store_slot
 from surestep.backends.triton.driver import hyperparameter
+from surestep.backends.triton.halves import SIGN, bits, floats
 from surestep.backends.triton.noise import element_noise, next_hashes
 from surestep.backends.triton.tables import BLOCK, WEIGHT
 
@@ -22,18 +23,33 @@ OPS = {
     "sqrt": "tl.sqrt({})",
     "power": "power({}, {})",
     "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "clip": "clip({}, {})",
     "select": "tl.where({} < {}, {}, {})",
 }
 
 EXACT_OPS = OPS | {"divide": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
-"""For fp32 state. Triton's plain root and division are off by up to two places, which rounded
-state hides."""
+"""For fp32 state. Triton's plain root and division are off by up to two places."""
+QUICK_OPS = OPS | {"divide": "quick_divide({}, {})"}
+"""For narrower state, whose rounding hides an error of a few places."""
+
+
+@triton.jit
+def quick_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    # Four instructions. Triton's own division takes nine, to scale subnormal and huge divisors.
+    root = tl.rsqrt(tl.abs(b))
+    return a * root * floats(bits(root) | (bits(b) & SIGN))
 
 
 @triton.jit
 def negate(x: tl.tensor) -> tl.tensor:
     # Triton's own is 0 - x, which never gives -0.0.
     return x * -1.0
+
+
+@triton.jit
+def clip(x: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    x, bound = tl.broadcast(x, bound)
+    return tl.clamp(x, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -54,8 +70,8 @@ def store_weights(
     COLUMNS: tl.constexpr,
     CODE: tl.constexpr,
     ROUNDING: tl.constexpr,
-    FAST: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     weights, residuals = tl.load(row + WEIGHT), tl.load(row + COLUMNS - 1)
     at, noise = memory.tile_offsets(w.shape[0], BLOCK), element_noise(hashes)
-    halves.store_weights(weights, residuals, start, at, count, w, noise, CODE, ROUNDING, FAST)
+    halves.store_weights(weights, residuals, start, at, count, w, noise, CODE, ROUNDING, RUN)

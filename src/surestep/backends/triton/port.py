@@ -15,6 +15,8 @@ _RESERVE = 2**17
 
 
 class Port(ABC):
+    is_nvidia = False
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -41,8 +43,8 @@ class Port(ABC):
     def scratch(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.float64, device=self.device)
 
-    def launch(self, kernel: Any, programs: int, *tables: Tensor, **constants: Any) -> None:
-        kernel[(programs,)](*tables, **constants)
+    def launch(self, kernel: Any, programs: int, *tables: Tensor, **options: Any) -> None:
+        kernel[(programs,)](*tables, **options)
 
 
 class InterpreterPort(Port):
@@ -70,6 +72,8 @@ class InterpreterPort(Port):
 
 class GpuPort(Port):
     """Under its guard, Triton launches on this device and on torch's current stream there."""
+
+    is_nvidia = torch.version.hip is None
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)

@@ -1,16 +1,19 @@
-"""Write a rule's program as two Triton functions, which the elementwise kernels take as arguments.
+"""Generated Triton functions: two for a rule's program, and an entry for each kernel.
 
-Each is plain statements, one for each node of the program. `print(function.src)` shows one.
+A rule's are plain statements, one for each node of the program. `print(function.src)` shows one.
 """
 
 import hashlib
+import inspect
 import linecache
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import triton
 
+import surestep
 from surestep.backends.contract import FIRST_BUFFER, Variant
 from surestep.backends.triton import ops, tables
 from surestep.rules.expressions import Expr
@@ -20,7 +23,7 @@ from surestep.state.formats import SlotFormat
 _COEFFICIENTS_SIGNATURE = "out, cells, step"
 _UPDATE_SIGNATURE = (
     "weight, gradient, remaining, coefficients, hashes, row, start, count, "
-    "COLUMNS: tl.constexpr, CODE: tl.constexpr, ROUNDING: tl.constexpr, FAST: tl.constexpr"
+    "COLUMNS: tl.constexpr, CODE: tl.constexpr, ROUNDING: tl.constexpr, RUN: tl.constexpr"
 )
 
 
@@ -39,15 +42,45 @@ class _Body:
 
 
 @cache
-def _function(signature: str, *lines: str) -> Any:
+def fingerprint() -> str:
+    """Return a digest of surestep's source, which goes into the name of every kernel.
+
+    Triton's disk cache misses some of what a kernel depends on, such as a constant that is read as
+    `module.NAME`. With that name, it cannot serve a kernel that other source has made.
+    """
+    files = sorted(Path(surestep.__file__).parent.rglob("*.py"))
+    return _digest(b"".join(map(Path.read_bytes, files)))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2s(data, digest_size=8).hexdigest()
+
+
+@cache
+def _function(stem: str, signature: str, *lines: str, **others: Any) -> Any:
+    """Return a Triton function, which sees the names of `ops` and `others`."""
     body = "".join(f"    {line}\n" for line in lines)
-    # Older versions of Triton tell such arguments apart by their names alone.
-    name = "rule_" + hashlib.blake2s(body.encode(), digest_size=8).hexdigest()
-    text, file, names = f"def {name}({signature}):\n{body}", f"<{name}>", dict(vars(ops))
+    # Older versions of Triton tell functions apart by their names alone.
+    name = f"{stem}_{_digest(body.encode())}"
+    text, file, names = f"def {name}({signature}):\n{body}", f"<{name}>", vars(ops) | others
     # Triton reads a function's source, which it finds here as it would a notebook cell's.
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     exec(compile(text, file, "exec"), names)
     return triton.jit(names[name])
+
+
+def entry(kernel: Any, **constants: Any) -> Any:
+    """Return `kernel` with its constants bound, so that it takes only its tables.
+
+    Triton would otherwise hash them at every launch, and before 3.3 refuses a function among them.
+    """
+    functions = {f.fn.__name__: f for f in (kernel, *filter(callable, constants.values()))}
+    tables = ", ".join(n for n in inspect.signature(kernel.fn).parameters if n not in constants)
+    bound = (f"{n}={x.fn.__name__ if callable(x) else repr(x)}" for n, x in constants.items())
+    call = f"{kernel.fn.__name__}({tables}, {', '.join(bound)})"
+    return _function(
+        f"surestep_{kernel.fn.__name__}", tables, f"# {fingerprint()}", call, **functions
+    )
 
 
 def coefficients(variant: Variant) -> Any:
@@ -63,7 +96,7 @@ def coefficients(variant: Variant) -> Any:
     for place, node in enumerate(variant.program.coefficients, tables.FIRST_COEFFICIENT.value):
         value = evaluate(node, known, body.table(ops.OPS), read)
         body.lines.append(f"tl.store(out + {place}, {value})")
-    return _function(_COEFFICIENTS_SIGNATURE, *body.lines)
+    return _function("coefficients", _COEFFICIENTS_SIGNATURE, *body.lines)
 
 
 def update(variant: Variant) -> Any:
@@ -71,7 +104,7 @@ def update(variant: Variant) -> Any:
     program, form, body = variant.program, variant.format, _Body()
     assert isinstance(form, SlotFormat)
     columns = {buffer.key: column for column, buffer in enumerate(form.buffers, FIRST_BUFFER)}
-    formats = [f"{columns[slot.key]}, {form.bits}, {slot.signed}, FAST" for slot in form.slots]
+    formats = [f"{columns[slot.key]}, {form.bits}, {slot.signed}, RUN" for slot in form.slots]
 
     known = {}
     for place, node in enumerate(program.coefficients, tables.FIRST_COEFFICIENT.value):
@@ -86,17 +119,16 @@ def update(variant: Variant) -> Any:
             "load_slot(row, start, count, weight.shape[0], {})", formats[leaf.detail]
         )
 
-    is_exact = form.bits == 32 and variant.compute_dtype.itemsize == 4
-    table = body.table(ops.EXACT_OPS if is_exact else ops.OPS)
+    table = body.table({64: ops.OPS, 32: ops.EXACT_OPS}.get(form.bits, ops.QUICK_OPS))
     *slots, weight = (evaluate(x, known, table, read) for x in (*program.slots, program.weight))
     if form.is_quantised:
         # Several threads read each scale, and all must have it before one overwrites it.
         body.lines.append("tl.debug_barrier()")
     # The weights go first, which frees their registers.
-    how = "COLUMNS, CODE, ROUNDING, FAST"
+    how = "COLUMNS, CODE, ROUNDING, RUN"
     body.lines.append(f"store_weights(row, start, count, {weight}, hashes, {how})")
     hashes = "hashes"
     for slot, value, how in zip(form.slots, slots, formats):
         hashes = hashes if slot.shares_noise else body.assign("next_hashes({})", hashes)
         body.lines.append(f"store_slot(row, start, count, {value}, {hashes}, {how})")
-    return _function(_UPDATE_SIGNATURE, *body.lines)
+    return _function("rule", _UPDATE_SIGNATURE, *body.lines)

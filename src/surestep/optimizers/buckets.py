@@ -1,0 +1,59 @@
+"""Gradients that wait to be applied together, since a launch for each would cost too much."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surestep.planning import shards
+
+_SHARE = 32
+"""A bucket holds this fraction of all gradients: with bf16, a sixteenth of a byte a parameter."""
+_SMALLEST, _LARGEST = 2**23, 2**28
+
+
+def capacity(params: list[Tensor]) -> int:
+    """Return the bytes of gradients at which a bucket is full."""
+    total = sum(shards.local(param).nbytes for param in params if param.layout == torch.strided)
+    return min(max(total // _SHARE, _SMALLEST), _LARGEST)
+
+
+def current_stream(device: torch.device) -> Any:
+    """Return the stream on which a gradient is arriving, or None for a device without streams."""
+    has_streams = device.type in ("cuda", "xpu")
+    return getattr(torch, device.type).current_stream(device) if has_streams else None
+
+
+@dataclass
+class Bucket:
+    """Gradients that have arrived on one stream, and have been taken from their parameters."""
+
+    stream: Any
+    params: list[Tensor] = field(default_factory=list)
+    grads: list[Tensor] = field(default_factory=list)
+    nbytes: int = 0
+
+    def take(self, param: Tensor, grad: Tensor) -> None:
+        self.params.append(param)
+        self.grads.append(grad)
+        self.nbytes += shards.local(grad).numel() * grad.itemsize
+        param.grad = None
+
+    def give_back(self) -> None:
+        for param, grad in zip(self.params, self.grads):
+            if param.grad is None:
+                param.grad = grad
+
+    @contextmanager
+    def on_its_stream(self) -> Iterator[None]:
+        """Run after the work that makes the gradients, and before the caller's next work."""
+        device = getattr(self.stream, "device", None)
+        if device is None or (caller := current_stream(device)) == self.stream:
+            yield
+            return
+        with getattr(torch, device.type).stream(self.stream):
+            yield
+        caller.wait_stream(self.stream)
