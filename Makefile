@@ -9,7 +9,8 @@ READY := $(VENV)/.ready$(if $(TORCH),-torch-$(TORCH))
 JOBS ?= auto
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS)
 
-.PHONY: demo bench lint test test-all torch-version llvmlite-check gpu-check
+.PHONY: demo bench lint test test-all torch-version llvmlite-check triton-check
+.PHONY: gpu-check gpu-tests gpu-report has-device
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -47,20 +48,53 @@ llvmlite-check: $(READY)
 	PYTHONPATH=$(CURDIR)/.venvs/llvmlite-$(LLVMLITE) $(PYTEST) -k "llvm-cpu or healthy" \
 	tests/backends/test_agreement.py tests/rules tests/cli/test_doctor.py
 
-# This one installs nothing: it uses the torch, Triton, llvmlite, pytest and rich that are present.
-# Compiling kernels is most of its time, so it runs on several processes. Both parts always run.
-GPU_TESTS := tests/backends/triton/test_gpu.py tests/distributed/test_gpu.py \
-	tests/backends/test_agreement.py tests/planning/test_layouts.py tests/optimizers \
-	tests/rules tests/state
-WORKERS = $(shell $(PYTHON) -c "import xdist; print('-n 8')" 2>/dev/null)
+# The last patch of each minor version, beside the environment's own. It needs no GPU.
+TRITONS := 3.1.0 3.2.0 3.3.1 3.4.0 3.5.1 3.6.0 3.7.1 3.8.0 3.9.0
+# `EVERY_KIND=` compiles only a few kinds of kernel.
+EVERY_KIND := 1
+
+triton-check: $(TRITONS:%=triton-check-%)
+
+triton-check-%: $(READY) .venvs/triton-%/triton
+	PYTHONPATH=$(CURDIR)/.venvs/triton-$* SURESTEP_TEST_ALL=$(EVERY_KIND) $(PYTEST) \
+	tests/backends/triton/test_build.py
+
+.PRECIOUS: .venvs/triton-%/triton
+.venvs/triton-%/triton: | $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --target .venvs/triton-$* triton==$*
+
+# These install nothing, and each takes at most 8 minutes. `DEVICE=cpu` is a small rehearsal.
+DEVICE := cuda
+REPORT := gpu-report.json
+# Most important first.
+GPU_TESTS := tests/backends/test_agreement.py tests/backends/triton/test_gpu.py \
+	tests/optimizers/test_in_backward.py tests/distributed/test_gpu.py tests/rules \
+	tests/planning/test_layouts.py tests/optimizers/test_low_precision.py \
+	tests/optimizers/test_micro_adam.py tests/optimizers/test_clipping.py \
+	tests/optimizers/test_checkpoint.py tests/state
+GPU_TESTS += $(filter-out $(GPU_TESTS),$(wildcard tests/optimizers/test_*.py))
+CHOSEN_cuda := gpu or cuda
+CHOSEN_cpu := triton-cpu and adam32 and schedule
+# Compiling kernels is most of the tests' time, so they run on several processes where they can.
+WORKERS = $(shell $(PYTHON) -c "import os, xdist; \
+	print('-n', min(os.cpu_count(), 8), '--maxschedchunk=1')" 2>/dev/null)
 
 gpu-check:
-	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
-	export PYTHONPATH=src OMP_NUM_THREADS=2; \
-	SURESTEP_TEST_DEVICE=cuda timeout 330 $(PYTHON) -m pytest -q $(WORKERS) -k "gpu or cuda" $(GPU_TESTS); \
-	tests=$$?; \
-	timeout 130 $(PYTHON) -m surestep bench --no-peers --rounds 11 --workload 1b --workload lora \
-	&& exit $$tests
+	$(MAKE) --no-print-directory --keep-going --jobs=1 gpu-tests gpu-report
+
+gpu-tests gpu-report: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
+gpu-tests gpu-report: has-device
+
+has-device:
+	$(PYTHON) -c "import torch; torch.ones(1, device='$(DEVICE)')"
+
+gpu-tests:
+	OMP_NUM_THREADS=2 SURESTEP_TEST_DEVICE=$(DEVICE) timeout --signal=INT --kill-after=15 450 \
+	$(PYTHON) -m pytest -q -p tests.instant --tb=short -rf $(WORKERS) -k "$(CHOSEN_$(DEVICE))" \
+	$(GPU_TESTS)
+
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu.report --device $(DEVICE) --report $(REPORT)
 
 # One pip command, so that the other packages are chosen to suit that torch and cannot replace it.
 # Beside an older torch, torchao would keep transformers from loading.

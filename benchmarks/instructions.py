@@ -100,6 +100,11 @@ def fast_path(code: dict[int, str]) -> list[str]:
     return [code[at] for at in path]
 
 
+def shared_stores(path: list[str]) -> int:
+    """Count the stores to shared memory, which layout conversions and wide reductions need."""
+    return sum(opcode(text).startswith("STS") for text in path)
+
+
 def measure(variant: Variant, target: str = "sm_90") -> tuple[list[str], float, dict[str, int]]:
     """Return the fast path, its length for each element, and the kernel's resources."""
     compiled = no_gpu.compile_kernels(variant, target)["update"]
@@ -112,12 +117,9 @@ def measure(variant: Variant, target: str = "sm_90") -> tuple[list[str], float, 
         ):
             compiled = no_gpu.compile_kernels(variant, target)["update"]
     path, threads = fast_path(no_gpu.sass(compiled)), 32 * compiled.metadata.num_warps
-    used["shared-memory stores"] = sum(opcode(text).startswith("STS") for text in path)
-    return (
-        path,
-        len(path) * threads / (elementwise if variant.is_elementwise else micro_adam).TILE,
-        used,
-    )
+    used["shared-memory stores"] = shared_stores(path)
+    tile = (elementwise if variant.is_elementwise else micro_adam).TILE
+    return path, len(path) * threads / tile, used
 
 
 def main() -> None:

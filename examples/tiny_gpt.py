@@ -45,9 +45,11 @@ class Block(nn.Module):
 
 
 class TinyGPT(nn.Module):
-    def __init__(self, width: int = 128, layers: int = 2, heads: int = 4) -> None:
+    def __init__(
+        self, width: int = 128, layers: int = 2, heads: int = 4, context: int = CONTEXT
+    ) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(256, width), nn.Embedding(CONTEXT, width)
+        self.tokens, self.positions = nn.Embedding(256, width), nn.Embedding(context, width)
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256, bias=False))
         for embedding in (self.tokens, self.positions):

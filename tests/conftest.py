@@ -17,8 +17,7 @@ if torch.__version__ < "2.6":
 
 # Slow cases that quicker ones nearly cover. `make test-all` runs them.
 EXHAUSTIVE_ONLY = re.compile(
-    r"test_every_kind_compiles"
-    r"|fill_the_registers_of_each_cpu.*[xy]mm"
+    r"fill_the_registers_of_each_cpu.*[xy]mm"
     r"|through_several_windows.*triton-cpu"
     r"|test_(checkpoint|tensor_hyperparameters)\.py(?=.*triton-cpu)(?=.*(micro|adamw[48]))"
     r"|(strides_change_no_bit|scaled_gradient)(?=.*triton-cpu)(?=.*adamw[48])"

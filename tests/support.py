@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.nn import Parameter
+from torch.torch_version import TorchVersion
 
 import surestep
 from surestep.backends.contract import Variant
@@ -44,13 +45,13 @@ def _targets():
     targets = [LLVM, PORTABLE]
     if torch.cuda.is_available():
         targets += [Target("triton", "cuda"), Target("portable", "cuda")]
-    elif HAS_TRITON:
+    elif TRITON >= "3.3":  # Older interpreters lack some of what the compiler has.
         targets.append(INTERPRETER)
     return [t for t in targets if t.device == os.environ.get("SURESTEP_TEST_DEVICE", t.device)]
 
 
 LLVM, PORTABLE, INTERPRETER = Target("llvm"), Target("portable"), Target("triton")
-HAS_TRITON = (version_of("triton") or "0") >= "3.3"
+TRITON = TorchVersion(version_of("triton") or "0")
 TARGETS = _targets()
 FAST_TARGETS = [target for target in TARGETS if target != INTERPRETER]
 KERNEL_TARGETS = [target for target in TARGETS if target.backend != "portable"]

@@ -37,11 +37,11 @@ def test_an_ops_schema_tells_what_it_writes():
 
 
 def test_a_hook_knows_that_it_is_in_a_backward_pass_and_can_act_at_its_end():
-    weight, seen = torch.ones(1, requires_grad=True), [private.is_in_backward()]
+    weight, seen = torch.ones(1, requires_grad=True), [private.backward_pass() is not None]
 
     def hook(_):
         private.after_backward(lambda: seen.append(weight.grad.item()))
-        seen.append(private.is_in_backward())
+        seen.append(private.backward_pass() is not None)
 
     weight.register_hook(hook)
     (3 * weight).backward()

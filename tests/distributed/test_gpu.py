@@ -7,7 +7,7 @@ from torch import distributed
 import surestep
 from tests.distributed import wrappers
 from tests.distributed.test_checkpoints import MODES, resume
-from tests.support import ADAM_SETUPS, needs_gpu
+from tests.support import ADAM_SETUPS, assert_identical, needs_gpu
 
 pytestmark = needs_gpu
 
@@ -25,6 +25,21 @@ def one_rank():
 @pytest.mark.parametrize("wrapper", ["fsdp2", "ddp"])
 def test_resume_is_bit_for_bit(setup, wrapper, mode, tmp_path):
     resume(setup, wrapper, mode, tmp_path, "cuda")
+
+
+def test_stepping_in_backward_under_fsdp2_equals_ordinary_steps(setup):
+    states = []
+    for in_backward in (True, False):
+        model = wrappers.wrap(wrappers.new_model(setup.dtype, "cuda"), "fsdp2")
+        optimizer = setup.build(model.parameters(), backend="auto")
+        if in_backward:
+            surestep.step_in_backward(optimizer)
+        for step in range(3):
+            model(wrappers.batch(step, 0).to("cuda", setup.dtype)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        states.append(wrappers.local_state(optimizer))
+    assert_identical(*states)
 
 
 @pytest.mark.parametrize("setup", ADAM_SETUPS, ids=str)

@@ -3,7 +3,8 @@
 import copy
 import gc
 import weakref
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import surestep
+from surestep.optimizers import buckets
 from tests.support import (
     LLVM,
     QUICK_PAIRS,
@@ -69,17 +71,97 @@ def test_the_weights_equal_ordinary_steps_under_a_schedule(setup, target):
     assert_identical(snapshot(runs[0][1]), snapshot(runs[1][1]))
 
 
-def test_no_two_gradients_are_held_at_once():
-    model, optimizer = build()
-    held = []
+@pytest.mark.parametrize(("capacity", "most"), [(1, 1), (10_000, 3), (2**23, 5)])
+def test_gradients_live_until_their_bucket_is_full_and_none_after_backward(
+    monkeypatch, capacity, most
+):
+    monkeypatch.setattr(buckets, "capacity", lambda _: capacity)
+    (model, optimizer), plain, grads, held = build(), build(), [], []
+
+    def count(param):
+        grads.append(weakref.ref(param.grad))
+        held.append(sum(grad() is not None for grad in grads))
+
     for param in model.parameters():
-        param.register_post_accumulate_grad_hook(
-            lambda _: held.append(sum(p.grad is not None for p in model.parameters()))
-        )
+        param.register_post_accumulate_grad_hook(count)
     surestep.step_in_backward(optimizer)
-    model(0).backward()
-    assert held == [1] * 5
-    assert [entry["step"] for entry in snapshot(optimizer)] == [1] * 5
+    fit(model, optimizer, steps=2)
+    model(2).backward()
+    assert max(held) <= most
+    assert [grad() for grad in grads] == [None] * 14
+    fit(*plain)
+    assert_identical(snapshot(optimizer), snapshot(plain[1]))
+
+
+def test_a_bucket_holds_a_small_share_of_the_gradients_within_fixed_bounds():
+    sizes = [buckets.capacity([torch.empty(n, device="meta")]) for n in (10, 2**28, 2**36)]
+    assert sizes == [2**23, 2**25, 2**28]
+
+
+def test_reentrant_checkpointing_leaves_nothing_waiting():
+    runs = [build(), build()]
+    runs[0][0].call = lambda layer, x: (
+        checkpoint(layer, x, use_reentrant=True) if layer.bias is None else layer(x)
+    )
+    surestep.step_in_backward(runs[0][1])
+    for model, _ in runs:
+        model(0).backward()
+    runs[1][1].step()
+    assert_identical(snapshot(runs[0][1]), snapshot(runs[1][1]))
+
+
+@pytest.mark.parametrize("removes", [False, True])
+def test_a_backward_pass_that_fails_loses_no_gradient(removes):
+    first, second = params = [nn.Parameter(torch.ones(3)) for _ in range(2)]
+    optimizer = surestep.SGD(params, lr=0.25)
+    handle = surestep.step_in_backward(optimizer)
+    (hidden := first * 1).register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (hidden * second).sum().backward()
+    if removes:
+        handle.remove()
+    optimizer.step()
+    assert (first[0], second[0]) == (1, 0.75)
+
+
+def test_a_refused_bucket_changes_nothing_and_keeps_its_gradients():
+    model = nn.Sequential(nn.Embedding(5, 4, sparse=True), nn.Linear(4, 4))
+    optimizer = surestep.AdamW(model.parameters())
+    surestep.step_in_backward(optimizer)
+    with refused(optimizer, RuntimeError, "sparse"):
+        model(torch.tensor([1])).sum().backward()
+    model[0].weight.grad = None
+    optimizer.step()
+    assert [entry["step"] for entry in optimizer.state.values()] == [1, 1]
+
+
+def test_a_bucket_is_applied_on_the_stream_of_its_gradients(monkeypatch):
+    events, current = [], ["main"]
+
+    @dataclass(frozen=True)
+    class Stream:
+        name: str
+        device = torch.device("cuda")
+
+        def wait_stream(self, other):
+            events.append(f"{self.name} waits for {other.name}")
+
+    @contextmanager
+    def switch(stream):
+        events.append(f"{len(optimizer.state)} updated, go to {stream.name}")
+        yield
+        events.append(f"{len(optimizer.state)} updated")
+
+    monkeypatch.setattr(
+        buckets, "current_stream", lambda _: Stream(current.pop() if current else "main")
+    )
+    monkeypatch.setattr(torch.cuda, "stream", switch)
+    optimizer = surestep.AdamW(params := [nn.Parameter(torch.ones(3)) for _ in range(3)])
+    surestep.step_in_backward(optimizer)
+    current += ["side", "side"]
+    torch.cat(params).sum().backward()
+    assert events == ["0 updated, go to side", "2 updated", "main waits for side"]
+    assert len(optimizer.state) == 3
 
 
 @pytest.mark.parametrize("pauses_the_last", [False, True])

@@ -37,6 +37,6 @@ def test_saving_and_loading_have_no_full_size_temporary(setup):
     assert extra_megabytes(lambda: other.load_state_dict(saved)) < 32
 
 
-def test_stepping_in_backward_trains_in_three_and_a_half_bytes_a_parameter():
-    output = run_python("-m", "benchmarks.memory", "--layers=64", "--only=in backward")
-    assert 3 < float(output.split()[-1]) <= 3.5
+def test_stepping_in_backward_trains_in_3_2_bytes_a_parameter():
+    output = run_python("-m", "benchmarks.memory", "--only=in backward")
+    assert 3 < float(output.split()[-1]) <= 3.2

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from surestep.backends import self_check
 from surestep.backends.contract import Kernel, UnavailableError, Variant
 
 NAMES = ("auto", "llvm", "numba", "triton", "portable")
@@ -28,8 +29,15 @@ class Choice(NamedTuple):
 def choose(requested: str, variant: Variant, device: torch.device, addressable: bool) -> Choice:
     """Return the backend for a kind of tensor, with its kernel compiled and checked.
 
-    Raises UnavailableError if a backend was asked for by name and cannot serve.
+    Raises UnavailableError if a backend was asked for by name and cannot serve, or if none can.
     """
+    choice = _choose(requested, variant, device, addressable)
+    if choice.kernel is None and device.type not in ("cpu", "meta"):
+        self_check.require_portable(variant, device)
+    return choice
+
+
+def _choose(requested: str, variant: Variant, device: torch.device, addressable: bool) -> Choice:
     if requested == "portable":
         return Choice("portable")
     name = _FASTEST.get(device.type) if requested == "auto" else requested

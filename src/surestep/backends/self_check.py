@@ -1,11 +1,20 @@
-"""Try a kernel on scratch input beside the portable backend, before it touches real weights."""
+"""Try a backend on scratch input beside torch ops on the CPU, before it touches real weights."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from surestep.backends import comparison, portable
-from surestep.backends.contract import STEP, Hyper, Kernel, Span, UnavailableError, Variant
+from surestep.backends.contract import (
+    STEP,
+    Hyper,
+    Kernel,
+    Span,
+    UnavailableError,
+    Variant,
+    widest_float,
+)
+from surestep.state import counter
 
 FAILED = "disagrees with the portable backend"
 
@@ -26,48 +35,71 @@ def require_agreement(kernel: Kernel, variant: Variant, device: torch.device, na
         )
 
 
+def require_portable(variant: Variant, device: torch.device) -> None:
+    """Raise UnavailableError unless torch's ops give on this device what they give on the CPU."""
+    before, hyper = _probe(variant), _hyper(variant).to(widest_float(device))
+    try:
+        actual = _portable_step(variant, {k: v.to(device) for k, v in before.items()}, hyper)
+        expected = _portable_step(variant, before, hyper)
+        problem = comparison.first_difference(actual, expected, variant.precision)
+    except NotImplementedError as error:
+        problem = f"an op is missing: {error}"
+    if problem:
+        raise UnavailableError(
+            f"torch's ops on {device} do not give the CPU's results for {variant.format.name} "
+            f"state ({problem}). Upgrade torch, or use another format or the CPU, and please "
+            "report it."
+        )
+
+
+def _hyper(variant: Variant) -> Tensor:
+    values = comparison.probe_values(type(variant.rule)).values()
+    return torch.tensor([[*_GRAD_SCALE_AND_SIGN, *values]], dtype=torch.float64, device="cpu")
+
+
+def _portable_step(variant: Variant, before: dict[str, Tensor], hyper: Tensor) -> dict[str, Tensor]:
+    """Return flat tensors as they are after one step, on their device."""
+    arrays, step, blocks = {}, before["step"], -(-_SPAN.length // variant.format.block)
+    for stream in variant.streams.values():
+        flat = before[stream.key]
+        padding = flat.new_zeros(blocks * stream.per_block - len(flat))
+        arrays[stream.key] = torch.cat([flat, padding]).view(blocks, -1)
+    portable.update(variant, [_SPAN], arrays, step, hyper.to(step.device))
+    after = {k: x.reshape(-1)[: len(before[k])].to(before[k].dtype) for k, x in arrays.items()}
+    return after | {"step": counter.advanced(step)}
+
+
+def _probe(variant: Variant) -> dict[str, Tensor]:
+    """Return a weight, a gradient and a state that has taken some steps, flat and on the CPU."""
+    generator, block = torch.Generator().manual_seed(0), variant.format.block
+    tensors = {
+        s.key: torch.zeros(s.length(_SPAN.length, block), dtype=s.real_dtype, device="cpu")
+        for s in variant.streams.values()
+    }
+    tensors["step"] = torch.zeros(1, dtype=torch.float32, device="cpu")
+    for step in range(comparison.WARM_STEPS + 1):
+        if step:
+            tensors = _portable_step(variant, tensors, _hyper(variant))
+        random = torch.empty(2, _SPAN.length, dtype=torch.float32, device="cpu")
+        weight, grad = random.normal_(generator=generator)
+        tensors["weight"].copy_(comparison.probe_weights(weight))
+        tensors["grad"].copy_(grad)
+    return tensors
+
+
 def _compare_step(kernel: Kernel, variant: Variant, device: torch.device) -> str | None:
     """Take one step with each from the same state, and return what differs, if anything."""
-    block, generator = variant.format.block, torch.Generator().manual_seed(0)
-    values = comparison.probe_values(type(variant.rule)).values()
-    blocks, hyper = -(-_SPAN.length // block), np.array([[*_GRAD_SCALE_AND_SIGN, *values]])
-    lengths = {
-        stream.key: stream.length(_SPAN.length, block) for stream in variant.streams.values()
-    }
-
-    def padded(flat: dict[str, Tensor]) -> dict[str, Tensor]:
-        arrays = {}
-        for stream in variant.streams.values():
-            array = torch.zeros(blocks, stream.per_block, dtype=stream.real_dtype, device="cpu")
-            if stream.key in flat:
-                array.view(-1)[: lengths[stream.key]] = flat[stream.key]
-            arrays[stream.key] = array
-        return arrays
-
-    def random() -> Tensor:
-        return torch.randn(_SPAN.length, generator=generator, dtype=torch.float32, device="cpu")
-
-    after: dict[str, Tensor] = {}
-    for step in range(comparison.WARM_STEPS + 1):
-        arrays = padded({**after, "weight": comparison.probe_weights(random()), "grad": random()})
-        before = {key: array.view(-1)[: lengths[key]].clone() for key, array in arrays.items()}
-        counts = torch.tensor([step], dtype=torch.float32, device="cpu")
-        portable.update(variant, [_SPAN], arrays, counts, torch.from_numpy(hyper))
-        after = {
-            key: array.reshape(-1)[: lengths[key]].to(before[key].dtype)
-            for key, array in arrays.items()
-        }
-    after["step"] = counts + 1
-
-    actual = {key: tensor.to(device) for key, tensor in (before | {"step": counts}).items()}
+    before, hyper = _probe(variant), _hyper(variant)
+    expected = _portable_step(variant, before, hyper)
+    actual = {key: tensor.to(device, copy=True) for key, tensor in before.items()}
     keys = {column: stream.key for column, stream in variant.streams.items()} | {STEP: "step"}
     addresses = np.array([[actual[keys[column]].data_ptr() for column in sorted(keys)]], np.int64)
     # The last hyperparameter comes as a tensor, to try that route too.
     last = hyper.shape[1] - 1
-    remote = torch.tensor(hyper[0, last], dtype=torch.float64, device=device)
+    remote = hyper[0, last].to(device, copy=True)
     hyper[0, last] = 0.0
-    kernel.bind([_SPAN])(addresses, Hyper(hyper, {(0, last): remote}))
-    return comparison.first_difference(actual, after, variant.precision)
+    kernel.bind([_SPAN])(addresses, Hyper(hyper.numpy(), {(0, last): remote}))
+    return comparison.first_difference(actual, expected, variant.precision)
 
 
 def _compare_norm(kernel: Kernel, variant: Variant, device: torch.device) -> str | None:

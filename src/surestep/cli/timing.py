@@ -12,7 +12,7 @@ _SLOW = 5
 _SLOW_ROUNDS = 3
 
 
-def _wait(device: torch.device) -> None:
+def wait(device: torch.device) -> None:
     if device.type == "mps":
         torch.mps.synchronize()
     elif device.type != "cpu":
@@ -20,10 +20,10 @@ def _wait(device: torch.device) -> None:
 
 
 def seconds(function: Callable[[], object], device: torch.device) -> float:
-    _wait(device)
+    wait(device)
     start = time.perf_counter()
     function()
-    _wait(device)
+    wait(device)
     return time.perf_counter() - start
 
 

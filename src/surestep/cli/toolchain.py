@@ -66,7 +66,8 @@ def triton() -> Triton:
     version = None
     try:
         version = importlib.import_module("triton").__version__
-        compiler = importlib.import_module("surestep.backends.triton.kernel").c_compiler()
+        kernel = importlib.import_module("surestep.backends.triton.kernel")
     except Exception as error:
         return Triton(version, _problem("triton", error))
-    return Triton(version, None, compiler, Path(sysconfig.get_path("include"), "Python.h").exists())
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    return Triton(version, kernel.version_problem(), kernel.c_compiler(), has_headers)

@@ -226,10 +226,10 @@ class BackwardHandle:
     def _finish_step(self, params: list[Tensor], values: np.ndarray) -> None:
         """Close the step. `step()` calls this, and then updates whatever still has a gradient."""
         if (this := self._round) is not None:
-            self._apply_the_rest()  # There is a rest only if the backward pass failed.
             for param in params:
                 if param.grad is not None:
                     this.refuse_second_gradient(param)
+            self._apply_the_rest()  # There is a rest only if the backward pass failed.
             self._round, count = None, min(len(values), len(this.hyper.values))
             if not np.array_equal(values[:count], this.hyper.values[:count]):
                 warnings.warn(

@@ -17,6 +17,7 @@ from surestep._torch_private import version
 from surestep.optimizers.options import Group
 from surestep.planning import capture
 from surestep.rules.declarations import Hyperparameter
+from surestep.state.layout import location
 
 Field = tuple[str, int | None]
 
@@ -88,7 +89,7 @@ class _Link:
 class TensorLinks:
     def __init__(self, declared: Sequence[Hyperparameter]) -> None:
         self._fields: list[Field] = [(each.key, each.index) for each in declared]
-        self._links: dict[tuple[torch.device, int], _Link] = {}
+        self._links: dict[tuple[torch.device, tuple[int, int]], _Link] = {}
         self._shared: list[_Link] = []
         self._has_warned = False
 
@@ -106,7 +107,7 @@ class TensorLinks:
         for where in self._fields:
             value = _get(group, where)
             if isinstance(value, Tensor) and value.is_floating_point():
-                link = self._links.setdefault((value.device, value.data_ptr()), _Link(value))
+                link = self._links.setdefault((value.device, location(value)), _Link(value))
                 link.users.append(_User(group, where, value))
                 if len(link.users) == 2:
                     self._shared.append(link)
@@ -182,7 +183,7 @@ class TensorLinks:
             # Release 0.1.0 also linked a tensor that Adam's user kept under the key "alpha".
             users = [user for user in listed if user[1] in self._fields]
             link = _Link(source, [_User(*user) for user in users])
-            self._links[source.device, source.data_ptr()] = link
+            self._links[source.device, location(source)] = link
             if len(users) > 1:
                 self._shared.append(link)
                 link.settle()

@@ -5,22 +5,21 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from surestep.planning.parameters import Checked
-from surestep.state.layout import extent, has_address
+from surestep.state.layout import extent, has_address, location
 
 
 def _clusters(tensors: list[Tensor]) -> Iterator[list[int]]:
-    """Yield the indices of each set of two or more tensors whose address ranges overlap."""
-    # Devices share one address space, or at worst tensors are taken for aliases needlessly.
-    starts = [(t.data_ptr(), i) for i, t in enumerate(tensors) if has_address(t) and t.numel()]
+    """Yield the indices of each set of two or more tensors whose ranges of memory overlap."""
+    starts = [(location(t), i) for i, t in enumerate(tensors) if has_address(t) and t.numel()]
     cluster: list[int] = []
-    end = 0
-    for start, index in sorted(starts):
-        if start >= end:
+    end = 0, 0
+    for (memory, start), index in sorted(starts):
+        if (memory, start) >= end:
             if len(cluster) > 1:
                 yield sorted(cluster)
             cluster = []
         cluster.append(index)
-        end = max(end, start + extent(tensors[index]))
+        end = max(end, (memory, start + extent(tensors[index])))
     if len(cluster) > 1:
         yield sorted(cluster)
 

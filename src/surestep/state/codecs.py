@@ -92,12 +92,14 @@ def _uniform(noise: Tensor | None) -> Tensor | float:
 
 def pack_nibbles(codes: Tensor) -> Tensor:
     """Put element i of each row in the low half of byte i, and the row's second half above."""
-    low, high = (codes & 15).to(torch.uint8).chunk(2, dim=-1)
-    return low | (high << 4)
+    low, high = (codes & 15).chunk(2, dim=-1)
+    return (low + high * 16).to(torch.uint8)
 
 
 def unpack_nibbles(packed: Tensor) -> Tensor:
-    return torch.cat([packed & 15, packed >> 4], dim=-1).to(torch.int32)
+    # As int32, since some versions of torch shift uint8 wrongly on Apple's GPUs.
+    wide = packed.to(torch.int32)
+    return torch.cat([wide & 15, wide >> 4], dim=-1)
 
 
 class Signed4:

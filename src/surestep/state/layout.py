@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 Dims = tuple[int, ...]
+_ADDRESSED = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,17 @@ def extent(tensor: Tensor) -> int:
 def has_address(tensor: Tensor) -> bool:
     """Say whether `data_ptr` leads to the values. A subclass may hold them somewhere else."""
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def location(tensor: Tensor) -> tuple[int, int]:
+    """Return the memory in which `tensor` starts, and the byte there.
+
+    The CPU and CUDA devices have one address space, in which storages may overlap. On others, such
+    as Apple's GPUs, a storage's pointer is a small handle, so an offset from it is no address.
+    """
+    if tensor.device.type in _ADDRESSED:
+        return 0, tensor.data_ptr()
+    return tensor.untyped_storage().data_ptr(), int(tensor.storage_offset()) * tensor.itemsize
 
 
 def is_lazy(tensor: Tensor) -> bool:

@@ -6,10 +6,11 @@ It runs in a process of its own, since Triton cannot compile where its interpret
 import json
 import re
 import sys
+import zlib
 
 import torch
 
-from benchmarks import no_gpu
+from benchmarks import instructions, no_gpu
 from surestep.rules.adam import Adam
 from surestep.rules.lion import Lion
 from surestep.rules.sgd import SGD
@@ -43,16 +44,20 @@ def facts(name, target):
     update = compiled["update"]
     if target == "gfx942":
         return {"size": len(update.asm["hsaco"])}
-    result = {"size": len(update.asm["cubin"]), **no_gpu.resources(update)}
+    code = no_gpu.sass(update)
+    result = {
+        "size": len(code),
+        "digest": zlib.crc32(update.asm["cubin"]),
+        **no_gpu.resources(update),
+    }
     # Triton zeroes a load's result first, so that must not be the register of its address.
     clobbered = r"ld\.global\S* \{ (%rd\d+) \}, \[ \1 "
     result["clobbered"] = re.findall(clobbered, "".join(k.asm["ptx"] for k in compiled.values()))
-    # The aligned path has no masks, so its accesses are those without a predicate.
-    for kind in ("ld", "st"):
-        pattern = rf"^\s*{kind}\.global(?:\.v(\d))?\.[a-z](\d+)"
-        found = re.findall(pattern, update.asm["ptx"], re.MULTILINE)
-        widths = [int(lanes or 1) * int(bits) // 8 for lanes, bits in found]
-        result[kind] = {width: widths.count(width) for width in sorted(set(widths))}
+    opcodes = list(map(instructions.opcode, code.values()))
+    for kind in ("LDG", "STG"):
+        result[kind] = sum(op.startswith(kind) and ".128" in op for op in opcodes)
+    if target == "sm_90" and VARIANTS[name].is_elementwise:
+        result["shared-memory stores"] = instructions.shared_stores(instructions.fast_path(code))
     return result
 
 

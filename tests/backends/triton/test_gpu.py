@@ -50,6 +50,25 @@ def test_a_step_runs_on_the_current_stream(setup):
     assert_identical(snapshot(aside), snapshot(plain))
 
 
+def test_stepping_in_backward_waits_for_gradients_on_another_stream(setup):
+    aside, plain = pair(setup)
+    train(aside, plain, steps=1)
+    aside.zero_grad()
+    surestep.step_in_backward(aside)
+    params = all_params(aside)
+    grads = [gradient(param, 1, index) for index, param in enumerate(params)]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        loss = sum((param * grad).sum() for param, grad in zip(params, grads))
+    torch.cuda.synchronize()
+    loss.register_hook(lambda _: torch.cuda._sleep(200_000_000))
+    loss.backward()
+    after = snapshot(aside)
+    aside.step()
+    train(plain, steps=1, start=1)
+    assert_identical(after, snapshot(plain))
+
+
 @pytest.mark.parametrize(("device_lr", "limit"), [(False, None), (True, None), (False, 1.0)])
 def test_a_step_never_waits_for_the_device(setup, device_lr, limit):
     lr = torch.tensor(0.1, device="cuda") if device_lr else 0.1

@@ -1,6 +1,7 @@
 """The host side of a launch, with a recorder in place of the GPUs."""
 
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch.nn import Parameter
 
 import surestep
+from surestep import backends
 from surestep.backends.contract import Hyper, Span
 from surestep.planning import capture
 from tests.support import FP32, INTERPRETER, TARGETS, refused, set_gradients, train, variant
@@ -40,8 +42,7 @@ class Gpus:
             lambda t, where, **how: self.upload(t, where, **how) if how else move(t, where),
         )
         monkeypatch.setattr(port.GpuPort, "scratch", lambda p, _: SimpleNamespace(home=p.device))
-        monkeypatch.setattr(kernel.driver, "prologue", self)
-        monkeypatch.setattr(kernel.elementwise, "update", self)
+        monkeypatch.setattr(kernel.source, "entry", lambda *_, **__: self)
 
     @contextmanager
     def guard(self, device):
@@ -79,8 +80,8 @@ def bound(index, lengths=(5000, 3)):
     return kernel.Kernel(VARIANT, port.GpuPort(torch.device("cuda", index))).bind(spans)
 
 
-def hyper(lr=0.1):
-    return Hyper(np.full((1, 7), lr), {})
+def hyper(uploads=None, lr=0.1):
+    return Hyper(np.full((1, 7), lr), {}, uploads)
 
 
 def test_the_guard_the_stream_and_the_tables_follow_the_device(gpus):
@@ -96,30 +97,31 @@ def test_the_guard_the_stream_and_the_tables_follow_the_device(gpus):
 
 
 def test_tables_are_reused_while_valid_and_never_overwritten(gpus):
-    launch, addresses = bound(1), ADDRESSES.copy()
-    launch(addresses, hyper())
-    launch(addresses, hyper())
+    launch, addresses, uploads = bound(1), ADDRESSES.copy(), {}
+    launch(addresses, hyper(uploads))
+    launch(addresses, hyper(uploads))
     assert len(gpus.uploads) == 4
     addresses[0, 1] += 16
-    launch(addresses, hyper(0.2))
+    launch(addresses, hyper(uploads, 0.2))
     assert len(gpus.uploads) == 6
     assert gpus.launches[1][3][2].tolist() == ADDRESSES.tolist()
     assert gpus.launches[-1][3][2].tolist() == addresses.tolist()
 
 
-def test_tables_stay_alive_for_another_stream(gpus):
-    launch = bound(1)
-    launch(ADDRESSES, hyper())
+def test_tables_stay_alive_for_another_stream_which_gets_hyperparameters_of_its_own(gpus):
+    launch, values = bound(1), hyper()
+    launch(ADDRESSES, values)
     gpus.streams[torch.device("cuda:1")] = "side"
-    launch(ADDRESSES, hyper())
-    assert gpus.retained == ["side"] * 4
+    launch(ADDRESSES, values)
+    assert gpus.retained == ["side"] * 3
+    assert gpus.launches[-2][3][2].stream == "side"
 
 
 def test_what_a_capture_uploads_is_not_reused_by_an_ordinary_step(gpus):
-    launch = bound(0)
-    launch(ADDRESSES, hyper())
+    launch, values = bound(0), hyper()
+    launch(ADDRESSES, values)
     for gpus.capturing in (True, False):
-        launch(ADDRESSES + 16, hyper())
+        launch(ADDRESSES + 16, values)
     assert len(gpus.uploads) == 6
 
 
@@ -153,16 +155,47 @@ def test_a_tensor_lr_is_read_in_the_kernel(dtype, monkeypatch):
     torch.testing.assert_close(tensors[0], torch.full((5,), 0.75))
 
 
-def test_many_tensors_and_groups_take_one_launch_for_each_dtype(monkeypatch):
+@pytest.fixture
+def recorded(monkeypatch):
+    """Return a list of the launches and uploads. No kernel is run."""
+    events = []
+
+    def launch(_, function, programs, *tables, **options):
+        events.append((function.fn.__name__.split("_")[1], programs))
+
+    def upload(_, table):
+        events.append(("upload", table.ndim))
+        return torch.empty(0)
+
+    monkeypatch.setattr(port.InterpreterPort, "launch", launch)
+    monkeypatch.setattr(port.InterpreterPort, "upload", upload)
+    monkeypatch.setattr(kernel, "load", lambda kind, cpu: kernel.Kernel(kind, port.port_of(cpu)))
+    monkeypatch.setattr(backends, "choose", cache(backends.choose.__wrapped__))
+    return events
+
+
+def test_many_tensors_and_groups_take_one_launch_for_each_dtype(recorded):
     params = [Parameter(torch.ones(5, dtype=d)) for d in [FP32, torch.bfloat16] * 3]
-    optimizer = surestep.Adam([{"params": [p]} for p in params], backend="triton")
-    train(optimizer, steps=1)
-    launched = []
-    monkeypatch.setattr(
-        port.InterpreterPort, "launch", lambda _, k, n, *a, **c: launched.append((k, n))
-    )
-    train(optimizer, steps=1)
-    assert launched == [(kernel.driver.prologue, 3), (kernel.elementwise.update, 3)] * 2
+    train(surestep.Adam([{"params": [p]} for p in params], backend="triton"), steps=1)
+    launches = [event for event in recorded if event[0] != "upload"]
+    assert launches == [("prologue", 3), ("update", 3)] * 2
+
+
+@pytest.mark.parametrize("shape", [(8, 1024), (16, 2048)])
+def test_stepping_300_tensors_in_backward_takes_few_launches_and_sends_the_lr_once(recorded, shape):
+    params = [Parameter(torch.ones(shape)) for _ in range(300)]
+    optimizer = surestep.AdamW(params, backend="triton")
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    surestep.step_in_backward(optimizer)
+    for _ in range(3):
+        recorded.clear()
+        sum(param.square().sum() for param in params).backward()
+        assert sum(programs for name, programs in recorded if name == "prologue") == 300
+        optimizer.step()
+        schedule.step()
+    assert len(recorded) <= 20
+    # The hyperparameters are the only table of three dimensions.
+    assert recorded.count(("upload", 3)) == 1
 
 
 @pytest.mark.parametrize(

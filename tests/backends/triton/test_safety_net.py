@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 import torch
 from torch.nn import Parameter
+from torch.torch_version import TorchVersion
 
 import surestep
 from surestep import backends
@@ -81,11 +82,17 @@ def test_a_missing_c_compiler_is_named(monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setattr(kernel, "_is_interpreted", lambda _: False)
     monkeypatch.setattr(kernel.self_check, "require_agreement", fail)
-    monkeypatch.setattr(kernel, "port_of", lambda device: None)
+    monkeypatch.setattr(kernel.self_check, "require_portable", lambda *_: None)
     assert (
         "install gcc or clang"
         in backends.choose("auto", variant(FP32, 32), torch.device("cuda"), True).reason
     )
+
+
+def test_an_old_triton_gets_a_message_that_names_the_upgrade(monkeypatch):
+    monkeypatch.setattr(kernel, "VERSION", TorchVersion("3.0.0"))
+    with pytest.warns(surestep.FallbackWarning, match="3.0.0 is too old.*upgrade to torch 2.5"):
+        train(surestep.Adam([Parameter(torch.ones(5))]))
 
 
 def test_cpu_tensors_need_the_interpreter():

@@ -58,8 +58,12 @@ def _take_largest(work: Work, form: MicroFormat, a: Tensor) -> tuple[Tensor, Ten
     They come largest first, and the lower position wins a tie. A partial block keeps fewer, and
     fills the other places with the value 0 at position 0.
     """
-    keys = (halves.bits(a) & halves.MAGNITUDE).long() * form.block
-    chosen = keys.sub_(torch.arange(form.block, device=a.device)).topk(form.keep).indices
+    # One int64 key for magnitude and position would do, but topk cuts it to int32 on Apple's GPUs.
+    keys = halves.bits(a) & halves.MAGNITUDE
+    least = keys.topk(form.keep).values[:, -1:]
+    earliness = torch.arange(form.block, 0, -1, dtype=torch.int32, device=a.device)
+    chosen = ((keys - least).sign_() * form.block).add_(earliness).topk(form.keep).indices
+    chosen = chosen.gather(1, keys.gather(1, chosen).argsort(descending=True, stable=True))
     keep = work.column(np.ceil(form.density * work.block_lengths).astype(np.int64))
     is_kept = torch.arange(form.keep, device=a.device) < keep
     found = a.gather(1, chosen)

@@ -18,12 +18,12 @@ from surestep.backends.triton.tables import (
     WEIGHT,
 )
 
-TILE = 2048
+TILE, WARPS = 2048, 4
+"""That is 16 elements a thread, so that four threads share a block."""
 
 
 def options(variant: Variant) -> dict[str, Any]:
-    # That is 16 elements a thread, so that four threads share a block.
-    return {"num_warps": TILE // 512}
+    return {"num_warps": WARPS}
 
 
 def coefficients(variant: Variant) -> tuple[Any, int]:

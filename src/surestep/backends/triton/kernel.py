@@ -165,6 +165,11 @@ class Kernel:
         return Launch(self, spans, norm.TILE).sum_squares
 
 
+def version_problem() -> str | None:
+    advice = "the kernels need Triton 3.1 or newer, so upgrade to torch 2.5 or newer, which has it"
+    return f"Triton {VERSION} is too old; {advice}" if VERSION < "3.1" else None
+
+
 def c_compiler() -> str | None:
     """Return the compiler with which Triton would build its launcher."""
     names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
@@ -178,6 +183,8 @@ def _is_interpreted(function: object) -> bool:
 @cache
 def load(variant: Variant, device: torch.device) -> Kernel:
     """Return a kernel that has just shown, on this device, that it agrees with portable."""
+    if problem := version_problem():
+        raise UnavailableError(problem)
     interpreted = _is_interpreted(elementwise.update)
     if interpreted != _is_interpreted(tl.max):
         raise UnavailableError(

@@ -32,6 +32,8 @@ SCALE, STEP_SIZE, DECAY, RATE1, SHARE1, RATE2, SHARE2, GUARD, ERROR_SHARE = (
 
 TILE = formats.MicroFormat.block
 _TILE = tl.constexpr(TILE)
+WARPS, REGISTERS = 2, 96
+"""Left alone, ptxas takes a third more registers, to start loads early."""
 _SHORT_RING = 256
 """A ring of up to this many entries fits in registers, beside the block."""
 
@@ -51,10 +53,9 @@ def constants(variant: Variant) -> dict[str, Any]:
 
 def options(variant: Variant) -> dict[str, Any]:
     # No fused multiply-add: one different bit in the error could select different entries.
-    chosen = {"num_warps": 2, "enable_fp_fusion": False}
-    # Left alone, ptxas takes half as many registers again, to start loads early.
+    chosen = {"num_warps": WARPS, "enable_fp_fusion": False}
     is_small = constants(variant)["RING"] and variant.compute_dtype.itemsize == 4
-    return chosen | {"maxnreg": 96} if is_small else chosen
+    return chosen | {"maxnreg": REGISTERS} if is_small else chosen
 
 
 def coefficients(variant: Variant) -> tuple[Any, int]:

@@ -74,7 +74,8 @@ def entry(kernel: Any, **constants: Any) -> Any:
 
     Triton would otherwise hash them at every launch, and before 3.3 refuses a function among them.
     """
-    functions = {f.fn.__name__: f for f in (kernel, *filter(callable, constants.values()))}
+    given: list[Any] = [kernel, *filter(callable, constants.values())]
+    functions = {each.fn.__name__: each for each in given}
     tables = ", ".join(n for n in inspect.signature(kernel.fn).parameters if n not in constants)
     bound = (f"{n}={x.fn.__name__ if callable(x) else repr(x)}" for n, x in constants.items())
     call = f"{kernel.fn.__name__}({tables}, {', '.join(bound)})"
