@@ -94,8 +94,10 @@ def test_gradients_live_until_their_bucket_is_full_and_none_after_backward(
 
 
 def test_a_bucket_holds_a_small_share_of_the_gradients_within_fixed_bounds():
-    sizes = [buckets.capacity([torch.empty(n, device="meta")]) for n in (10, 2**28, 2**36)]
-    assert sizes == [2**23, 2**25, 2**28]
+    params = [
+        torch.empty(n, device="meta", requires_grad=True) for n in (9, 2**20, 3 * 2**26, 2**36)
+    ]
+    assert [buckets.capacity([param]) for param in params] == [2**24, 2**22, 2**24, 2**28]
 
 
 def test_reentrant_checkpointing_leaves_nothing_waiting():

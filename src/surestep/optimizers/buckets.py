@@ -10,15 +10,22 @@ from torch import Tensor
 
 from surestep.planning import shards
 
-_SHARE = 32
-"""A bucket holds this fraction of all gradients: with bf16, a sixteenth of a byte a parameter."""
-_SMALLEST, _LARGEST = 2**23, 2**28
+_SHARE = 48
+"""A bucket holds this fraction of all gradients. At 32, the peak passed 3.2 bytes a parameter."""
+_SMALLEST, _LARGEST = 2**22, 2**28
+_ADAPTER, _SMALLEST_FOR_ADAPTERS = 2**18, 2**24
+"""Tensors this small on average are adapters, whose gradients are little beside a frozen model."""
 
 
 def capacity(params: list[Tensor]) -> int:
     """Return the bytes of gradients at which a bucket is full."""
-    total = sum(shards.local(param).nbytes for param in params if param.layout == torch.strided)
-    return min(max(total // _SHARE, _SMALLEST), _LARGEST)
+    sizes = [_nbytes(param) for param in params if param.requires_grad]
+    least = _SMALLEST_FOR_ADAPTERS if sum(sizes) <= _ADAPTER * len(sizes) else _SMALLEST
+    return min(max(sum(sizes) // _SHARE, least), _LARGEST)
+
+
+def _nbytes(tensor: Tensor) -> int:
+    return shards.local(tensor).numel() * tensor.itemsize  # A sparse tensor has no `nbytes`.
 
 
 def current_stream(device: torch.device) -> Any:
@@ -39,7 +46,7 @@ class Bucket:
     def take(self, param: Tensor, grad: Tensor) -> None:
         self.params.append(param)
         self.grads.append(grad)
-        self.nbytes += shards.local(grad).numel() * grad.itemsize
+        self.nbytes += _nbytes(grad)
         param.grad = None
 
     def give_back(self) -> None:

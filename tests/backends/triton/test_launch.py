@@ -181,7 +181,7 @@ def test_many_tensors_and_groups_take_one_launch_for_each_dtype(recorded):
     assert launches == [("prologue", 3), ("update", 3)] * 2
 
 
-@pytest.mark.parametrize("shape", [(8, 1024), (16, 2048)])
+@pytest.mark.parametrize("shape", [(8, 1024), (16, 4096)])
 def test_stepping_300_tensors_in_backward_takes_few_launches_and_sends_the_lr_once(recorded, shape):
     params = [Parameter(torch.ones(shape)) for _ in range(300)]
     optimizer = surestep.AdamW(params, backend="triton")
