@@ -98,7 +98,10 @@ gpu-report:
 
 # One pip command, so that the other packages are chosen to suit that torch and cannot replace it.
 # Beside an older torch, torchao would keep transformers from loading.
+NEWEST_ONLY := torchao bitsandbytes deepspeed trl
+
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(if $(TORCH),"torch==$(TORCH)",torchao)
+	$(BIN)/python -m pip install --quiet --editable ".[dev]" \
+	$(if $(TORCH),"torch==$(TORCH)",$(NEWEST_ONLY))
 	touch $@

@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
@@ -95,6 +95,11 @@ class Setup:
         generator = torch.Generator().manual_seed(1)
         values = [torch.randn(shape, generator=generator) for shape in shapes]
         return [Parameter(value.to(target.device, self.dtype)) for value in values]
+
+
+def compact(setup):
+    options = setup.options | {"compact_checkpoints": True}
+    return replace(setup, name=f"{setup.name}-compact", options=options)
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,21 @@ def test_fine_tuning_follows_torch(tmp_path, monkeypatch, capsys):
     assert runs[0][-1] < runs[0][0] - 1
 
 
+def test_a_switched_run_follows_bitsandbytes_with_a_smaller_checkpoint(tmp_path, monkeypatch):
+    transformers, _ = map(pytest.importorskip, ["transformers", "bitsandbytes"])
+    from examples import switch
+
+    config = transformers.GPT2Config(n_embd=64, n_layer=1, n_head=2, vocab_size=384)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    monkeypatch.setattr(
+        switch.AutoTokenizer, "from_pretrained", lambda _: transformers.ByT5Tokenizer()
+    )
+    theirs, *ours = switch.compare(str(tmp_path), steps=6, lr=0.01)
+    for run in ours:
+        assert run.losses == pytest.approx(theirs.losses, abs=0.05)
+        assert run.checkpoint_bytes < theirs.checkpoint_bytes
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252", "utf-16-le"])
 def test_fine_tuning_reads_text_as_it_is_saved_or_names_the_fix(tmp_path, encoding):
     pytest.importorskip("transformers")

@@ -2,6 +2,7 @@
 
 from surestep.compile.blocks import compile_blocks
 from surestep.compile.watch import watch_compiles
+from surestep.export import fp32_state_dict
 from surestep.groups import param_groups
 from surestep.optimizers.adam import Adam, AdamW
 from surestep.optimizers.in_backward import step_in_backward
@@ -10,6 +11,7 @@ from surestep.optimizers.micro_adam import MicroAdam
 from surestep.optimizers.sgd import SGD
 from surestep.planning.planner import FallbackWarning
 from surestep.report import describe
+from surestep.trainer import for_trainer
 
 __version__ = "0.2.0"
 __all__ = [
@@ -21,6 +23,8 @@ __all__ = [
     "MicroAdam",
     "compile_blocks",
     "describe",
+    "for_trainer",
+    "fp32_state_dict",
     "param_groups",
     "step_in_backward",
     "watch_compiles",

@@ -111,10 +111,17 @@ def is_fsdp1_shard(param: Tensor) -> bool:
     return bool(getattr(param, "_fsdp_flattened", False))
 
 
+def is_called_by(*modules: str) -> bool:
+    """Say whether code of one of these modules is among the callers."""
+    if sys.modules.keys().isdisjoint(modules):
+        return False
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") in modules for frame, _ in frames)
+
+
 def is_called_by_zero() -> bool:
     """Say whether ZeroRedundancyOptimizer is among the callers. It tells its optimizer nothing."""
-    names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return "torch.distributed.optim.zero_redundancy_optimizer" in names
+    return is_called_by("torch.distributed.optim.zero_redundancy_optimizer")
 
 
 def fsdp1_hides_parameters(module: torch.nn.Module) -> bool:

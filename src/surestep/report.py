@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from surestep.backends.contract import UnavailableError
+from surestep.optimizers import wrappers
 from surestep.optimizers.base import require_ours
 from surestep.planning import parameters, shards, subclasses
 from surestep.state.formats import MIN_QUANTISED, REAL_DTYPES, SlotFormat
@@ -72,7 +73,8 @@ class Report:
 def describe(optimizer: Optimizer) -> Report:
     """Report each parameter's state format, state bytes and backend, with totals.
 
-    It works before the first step too, and changes no weight or state.
+    It works before the first step too, and changes no weight or state. The optimizer may be inside
+    a wrapper of Accelerate's, Lightning's or DeepSpeed's.
 
     Example:
         >>> import torch, surestep
@@ -84,6 +86,8 @@ def describe(optimizer: Optimizer) -> Report:
     optimizer = require_ours(optimizer, "describe")
     groups = optimizer.param_groups
     settings = optimizer._table.read(groups)
+    if partitions := wrappers.zero3_partitions(optimizer):
+        groups = [g | {"params": p, "param_names": ()} for g, p in zip(groups, partitions)]
     bits, keeper = [each.options.state_bits for each in settings], optimizer._keeper
     with torch.no_grad():
         rows = tuple(

@@ -22,6 +22,7 @@ from tests.support import (
     all_params,
     assert_identical,
     clones,
+    compact,
     laid_out,
     snapshot,
     train,
@@ -94,6 +95,9 @@ CASES = {
     "adamw8-live": (SETUPS[2], True, with_live_state),
     "adamw4-live": (SETUPS[3], False, with_live_state),
     "micro-live": (COMPENSATED, True, with_live_state),
+    "adamw8-compact": (compact(SETUPS[2]), False, lambda o: o.state_dict()),
+    "adamw4-compact": (compact(SETUPS[3]), False, lambda o: o.state_dict()),
+    "micro-compact": (compact(COMPENSATED), False, lambda o: o.state_dict()),
 }
 
 
@@ -101,16 +105,49 @@ CASES = {
 def test_any_damage_loads_or_is_refused(name):
     setup, tensor_lr, save = CASES[name]
     saved = copy.deepcopy(save(trained(setup, tensor_lr)))
-    damages = list(damaged(saved))
+    assert_any_damage_loads_or_is_refused(trained(setup, tensor_lr), saved, name)
+
+
+def assert_any_damage_loads_or_is_refused(optimizer, saved, seed):
+    damages, refusals = list(damaged(saved)), 0
     if not os.environ.get("SURESTEP_TEST_ALL"):
-        damages = random.Random(name).sample(damages, SAMPLE)
-    optimizer, refusals = trained(setup, tensor_lr), 0
+        damages = random.Random(seed).sample(damages, SAMPLE)
     for label, make in damages:
         try:
             refusals += loads_or_is_refused(optimizer, make()) is not None
         except Exception as error:
             raise AssertionError(label) from error
     assert 0 < refusals < len(damages)
+
+
+def test_any_damage_to_compact_rows_loads_or_is_refused():
+    optimizer = compact(SETUPS[3]).build(SETUPS[3].params(shapes=[(33, 128)]))
+    train(optimizer)
+    assert_any_damage_loads_or_is_refused(optimizer, optimizer.state_dict(), "rows")
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Lion"])
+def test_any_damage_to_bitsandbytes_checkpoint_loads_or_is_refused(name):
+    old = getattr(pytest.importorskip("bitsandbytes.optim"), f"{name}8bit")(SETUPS[0].params())
+    optimizer = getattr(surestep, name)(SETUPS[0].params(), state_bits=8)
+    train(old, optimizer)
+    assert_any_damage_loads_or_is_refused(optimizer, old.state_dict(), name)
+
+
+@pytest.mark.parametrize("part", ["codes", "scale", "qmap"])
+def test_any_damage_to_torchaos_tensors_loads_or_is_refused(part):
+    params = SETUPS[0].params(shapes=[(64, 128)])
+    old = pytest.importorskip("torchao.optim").AdamW4bit(params)
+    optimizer = surestep.AdamW(clones(params), state_bits=8)
+    with torch.compiler.set_stance("force_eager"):
+        train(old, optimizer)
+    saved = old.state_dict()
+    whole, reasons = getattr(moment := saved["state"][0]["exp_avg_sq"], part), []
+    for _, make in damaged(whole):
+        setattr(moment, part, make())
+        reasons.append(loads_or_is_refused(optimizer, saved))
+    assert None in reasons
+    assert any(reasons)
 
 
 def spoilt(name, value=1):

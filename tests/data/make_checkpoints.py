@@ -17,6 +17,8 @@ FP64, FP32, BF16, FP16 = torch.float64, torch.float32, torch.bfloat16, torch.flo
 # All end in a partial block. CODED is just large enough to be quantised.
 SMALL, CODED, SPARSE = (13, 21), (41, 101), (3, 19, 23)
 COMPENSATED = {"weight_rounding": "compensated"}
+# The compact form has rows of blocks for such a shape, and is flat for others.
+ROWS, COMPACT = (33, 128), {"compact_checkpoints": True}
 _STEPS = 5
 
 # The optimizer, the weight's dtype and shape, whether its dimensions are reversed in memory, and
@@ -45,6 +47,11 @@ FORMATS = {
     "micro": ("MicroAdam", FP32, SPARSE, False, {}),
     "micro-transposed": ("MicroAdam", FP32, SPARSE, True, {"m": 3, "alpha": 0.25}),
     "micro-compensated": ("MicroAdam", BF16, SPARSE, False, {"m": 3, **COMPENSATED}),
+    "compact-8-rows": ("AdamW", BF16, ROWS, False, {"state_bits": 8, **COMPACT, **COMPENSATED}),
+    "compact-4-rows": ("AdamW", FP32, ROWS, False, {"state_bits": 4, "amsgrad": True, **COMPACT}),
+    "compact-8-flat": ("Adam", FP32, CODED, False, {"state_bits": 8, **COMPACT}),
+    "compact-4-flat": ("AdamW", FP16, CODED, True, {"state_bits": 4, **COMPACT, **COMPENSATED}),
+    "compact-micro": ("MicroAdam", BF16, SPARSE, True, {"m": 3, **COMPACT, **COMPENSATED}),
 }
 
 

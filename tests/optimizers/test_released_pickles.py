@@ -36,8 +36,9 @@ def test_its_live_moments_are_floating_tensors(record):
     optimizer = record["optimizer"]
     live, saved = optimizer.state[all_params(optimizer)[0]], record["state_dict"]["state"][0]
     assert "scales" not in live
+    saved = optimizer._keeper.upgraded(saved, tuple(all_params(optimizer)[0].shape))
     for key in saved.keys() & {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}:
-        assert_identical(live[key].to(saved[key].dtype), saved[key])
+        assert_identical(live[key].to(saved[key].dtype).clone(), saved[key].clone())
 
 
 def test_the_next_step_gives_the_recorded_weights(record):

@@ -68,9 +68,10 @@ class TwoSpeed(ElementwiseOptimizer):
         seed=0,
         backend="auto",
         max_grad_norm=None,
+        compact_checkpoints=False,
         **hyperparameters,
     ):
-        options = Options(backend, state_bits, weight_rounding, seed)
+        options = Options(backend, state_bits, weight_rounding, seed, compact_checkpoints)
         super().__init__(params, DEFAULTS | hyperparameters, options, max_grad_norm)
 
 

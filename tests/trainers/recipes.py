@@ -1,5 +1,6 @@
 """Run the code of docs/trainers.md on a tiny language model, and record what it does."""
 
+import math
 import os
 import re
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from surestep.planning import shards
 from tests.support import ROOT, all_params
 
 # What every recipe on the page asks for.
@@ -63,6 +65,20 @@ LIGHTNING = Recipe(
     on_cpu=("Trainer(", 'Trainer(accelerator="cpu", '),
     no_autocast=('"bf16-mixed"', '"32-true"'),
 )
+TRL = Recipe(
+    "trl",
+    ("TRL",),
+    ("accelerate", "trl"),
+    **_TRAINER | {"on_cpu": ("SFTConfig(", "SFTConfig(use_cpu=True, ")},
+)
+DEEPSPEED = Recipe(
+    "deepspeed",
+    ("DeepSpeed",),
+    ("deepspeed",),
+    first_checkpoint="run/epoch-1",
+    on_cpu=("config=config", "config=config, dist_init_required=False"),
+    no_autocast=('"enabled": True', '"enabled": False'),
+)
 RECIPES = [TRAINER, LORA, ACCELERATE, LIGHTNING]
 
 _NO_BITS = ("state_bits=8", "**{}")
@@ -71,24 +87,32 @@ LRS = {"micro": 0.02, "sgd8": 0.2}
 OPTIMIZERS = {
     "adamw32": [_NO_BITS],
     "adamw8": [],
-    "lion8": [("surestep.AdamW", "surestep.Lion"), ("eps=args.adam_epsilon,", "")],
+    "lion8": [("surestep.AdamW", "surestep.Lion")],
     "sgd8": [
         ("surestep.AdamW", "surestep.SGD"),
-        ("eps=args.adam_epsilon,", ""),
-        ("betas=(args.adam_beta1, args.adam_beta2),", ""),
         ("state_bits=8", "momentum=0.9, state_bits=8"),
         ("2e-3", str(LRS["sgd8"])),
     ],
     "micro": [_NO_BITS, ("surestep.AdamW", "surestep.MicroAdam"), ("2e-3", str(LRS["micro"]))],
 }
-TORCH_ADAMW = [("state_bits=8", "foreach=False"), ("surestep.AdamW", "torch.optim.AdamW")]
+_FOR_TRAINER = "surestep.for_trainer(args, surestep.AdamW, state_bits=8)"
+
+
+def with_torchs_adamw(recipe):
+    if _FOR_TRAINER in "".join(map(code_under, recipe.headings)):
+        return trainers_own("adamw_torch")
+    return [("state_bits=8", "foreach=False"), ("surestep.AdamW", "torch.optim.AdamW")]
+
+
+def trainers_own(name):
+    return [(_FOR_TRAINER, "None"), ("report_to=", f"optim={name!r}, report_to=")]
 
 
 def new_model():
-    """Return a Llama whose matrices are all large enough to be quantised."""
+    """Return a Llama whose matrices, and half of whose embedding, are large enough to quantise."""
     transformers = pytest.importorskip("transformers")
     config = transformers.LlamaConfig(
-        vocab_size=80,
+        vocab_size=128,
         hidden_size=64,
         intermediate_size=72,
         num_hidden_layers=1,
@@ -125,27 +149,27 @@ class Run:
     def record_step(self, optimizer, args, kwargs):
         self.optimizer = optimizer
         self.lrs.append([group["lr"] for group in optimizer.param_groups])
-        gradients = [param.grad.flatten() for param in all_params(optimizer)]
-        self.gradient_norms.append(torch.cat(gradients).double().norm().item())
+        gradients = [shards.local(p.grad) for p in all_params(optimizer) if p.grad is not None]
+        self.gradient_norms.append(math.hypot(*(g.double().norm().item() for g in gradients)))
 
     @property
     def weights(self):
         return self.model.state_dict()
 
 
-def run(recipe, edits, checkpoint=None, model=None):
+def run(recipe, edits, checkpoint=None, model=None, **names):
     """Execute the recipe in the current directory, after making the edits."""
     for package in recipe.packages:
         pytest.importorskip(package)
     code = "".join(map(code_under, recipe.headings))
     for old, new in [recipe.on_cpu, *edits]:
-        is_optional = "args.adam_" in old  # Only the Trainer's recipe passes those on.
-        assert code.count(old) == 1 or is_optional, f"the recipe should have {old!r} once"
+        assert code.count(old) == 1, f"the recipe should have {old!r} once"
         code = code.replace(old, new)
 
     result = Run(model or new_model())
     dataset = [{"input_ids": row, "labels": row} for row in TOKENS]
     result.names.update(model=result.model, dataset=dataset, checkpoint=checkpoint, torch=torch)
+    result.names.update(names)
     with ExitStack() as stack:
         # The trainers keep their settings in the environment and in singletons.
         stack.enter_context(mock.patch.dict(os.environ))

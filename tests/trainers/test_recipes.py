@@ -1,14 +1,21 @@
 """The recipes of docs/trainers.md, in the real trainers."""
 
+import ast
 import math
+import pkgutil
+import re
+import shlex
+from contextlib import nullcontext
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 import surestep
 from surestep.state.coded import stored_tensors
-from tests.support import BF16, FP16, all_params, assert_follows, assert_identical, snapshot
+from tests.support import BF16, FP16, ROOT, all_params, assert_follows, assert_identical, snapshot
 from tests.trainers.recipes import (
+    ACCELERATE,
     ACCUMULATED,
     CLIP,
     DECAY,
@@ -20,13 +27,13 @@ from tests.trainers.recipes import (
     RECIPES,
     STEPS,
     STEPS_PER_EPOCH,
-    TORCH_ADAMW,
     TRAINER,
-    Run,
+    TRL,
     code_under,
     loss_of,
     new_model,
     run,
+    with_torchs_adamw,
 )
 
 each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=str)
@@ -91,7 +98,7 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(recipe, optimizer):
 def test_32_bit_adamw_follows_torchs_in_the_same_trainer(recipe):
     # Autocast would turn a difference in a weight's last bit into one in bf16's.
     ours = run(recipe, [recipe.no_autocast, *OPTIMIZERS["adamw32"]])
-    theirs = run(recipe, [recipe.no_autocast, *TORCH_ADAMW])
+    theirs = run(recipe, [recipe.no_autocast, *with_torchs_adamw(recipe)])
     assert (type(ours.optimizer), type(theirs.optimizer)) == (surestep.AdamW, torch.optim.AdamW)
     assert_follows(ours.optimizer, theirs.optimizer)
 
@@ -111,6 +118,30 @@ def test_the_trainer_takes_param_groups_and_resumes_with_them():
     assert_identical(resumed.weights, unbroken.weights)
     assert formats(resumed.optimizer)["model.embed_tokens.weight"] == "fp32"
     assert formats(resumed.optimizer)["model.layers.0.mlp.up_proj.weight"] == "8-bit"
+
+
+def test_the_trl_recipe_trains_and_resumes():
+    transformers, tokenizers = map(pytest.importorskip, ["transformers", "tokenizers"])
+    words = tokenizers.models.WordLevel({str(token): token for token in range(80)}, "0")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), eos_token="79"
+    )
+    unbroken = run(TRL, [], tokenizer=tokenizer)
+    assert_lrs(unbroken, cosine(LR))
+    assert "8-bit" in formats(unbroken.optimizer).values()
+    assert loss_of(unbroken.model) < loss_of(new_model()) - 0.1
+    resumed = run(TRL, [], TRL.first_checkpoint, tokenizer=tokenizer)
+    assert_identical(resumed.weights, unbroken.weights)
+
+
+def test_the_dotted_path_recipes_build_an_optimizer():
+    page = (ROOT / "docs" / "trainers.md").read_text()
+    _, path, _, *pairs = shlex.split(re.search(r"--optimizer_type .*", page)[0])
+    flags = {key: ast.literal_eval(text) for key, text in (pair.split("=") for pair in pairs)}
+    config = OmegaConf.create(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    for name, options in [(path, {"lr": 1e-3, **flags}), (config.pop("_target_"), config)]:
+        optimizer = pkgutil.resolve_name(name)([torch.nn.Parameter(torch.ones(4096))], **options)
+        assert list(formats(optimizer).values()) == ["8-bit"]
 
 
 def test_lora_trains_the_adapters_and_leaves_the_base_alone():
@@ -144,24 +175,86 @@ def test_the_param_groups_example_keeps_the_embedding_in_fp32():
         assert form == ("4-bit" if "_proj" in name else "fp32")
 
 
+ACCUMULATION = {
+    TRAINER: "gradient_accumulation_steps",
+    ACCELERATE: "gradient_accumulation_steps",
+    LIGHTNING: "accumulate_grad_batches",
+}
+# Accelerate's and Lightning's are given the trainer's wrapper.
 IN_BACKWARD = {
-    TRAINER: [
-        ("gradient_accumulation_steps=2", "gradient_accumulation_steps=1"),
-        ("trainer.train(", "surestep.step_in_backward(trainer.create_optimizer())\ntrainer.train("),
-    ],
-    LIGHTNING: [
-        ("accumulate_grad_batches=2", "accumulate_grad_batches=1"),
-        ("steps = self", "surestep.step_in_backward(optimizer)\n        steps = self"),
-    ],
+    TRAINER: (
+        "trainer.train(",
+        "surestep.step_in_backward(trainer.create_optimizer())\ntrainer.train(",
+    ),
+    ACCELERATE: ("done = 0", "handle = surestep.step_in_backward(optimizer)\ndone = 0"),
+    LIGHTNING: (
+        "    def training_step",
+        "    def on_train_start(self):\n"
+        "        surestep.step_in_backward(self.optimizers())\n\n"
+        "    def training_step",
+    ),
+}
+NO_CLIPPING = {
+    TRAINER: ("=0.5", "=0"),
+    ACCELERATE: ("accelerator.clip_grad_norm_(model.parameters(), 0.5)", "pass"),
+    LIGHTNING: ("=0.5", "=0"),
 }
 
 
-@pytest.mark.parametrize("recipe", IN_BACKWARD, ids=str)
-def test_stepping_in_backward_works_once_the_trainers_clipping_is_off(recipe, monkeypatch):
-    monkeypatch.setattr(Run, "record_step", lambda *_: None)
-    model, no_clipping = new_model(), ("=0.5", "=0")
-    with pytest.raises(ValueError, match="trainer that clips"):
-        run(recipe, IN_BACKWARD[recipe], model=model)
+def no_accumulation(recipe):
+    return f"{ACCUMULATION[recipe]}=2", f"{ACCUMULATION[recipe]}=1"
+
+
+def assert_refused_before_any_update(recipe, edits, match):
+    model = new_model()
+    with pytest.raises(ValueError, match=match):
+        run(recipe, [IN_BACKWARD[recipe], *edits], model=model)
     assert_identical(model.state_dict(), new_model().state_dict())
-    ordinary = run(recipe, [IN_BACKWARD[recipe][0], no_clipping])
-    assert_identical(run(recipe, [*IN_BACKWARD[recipe], no_clipping]).weights, ordinary.weights)
+
+
+@pytest.mark.parametrize("recipe", [TRAINER, LIGHTNING], ids=str)
+def test_stepping_in_backward_refuses_the_trainers_clipping(recipe):
+    assert_refused_before_any_update(recipe, [no_accumulation(recipe)], "trainer that clips")
+
+
+@pytest.mark.parametrize("recipe", IN_BACKWARD, ids=str)
+def test_stepping_in_backward_refuses_the_trainers_accumulation_by_its_name(recipe):
+    assert_refused_before_any_update(recipe, [NO_CLIPPING[recipe]], f"{ACCUMULATION[recipe]}=1")
+
+
+@pytest.mark.parametrize("recipe", IN_BACKWARD, ids=str)
+def test_stepping_in_backward_works_once_both_are_off(recipe):
+    edits = [no_accumulation(recipe), NO_CLIPPING[recipe]]
+    result = run(recipe, [IN_BACKWARD[recipe], *edits])
+    assert set(result.gradient_norms) == {0}
+    assert_identical(result.weights, run(recipe, edits).weights)
+
+
+def test_accumulation_that_lightning_starts_later_is_refused_before_that_step():
+    later = "callbacks=[lightning.pytorch.callbacks.GradientAccumulationScheduler({1: 2}), "
+    edits = [no_accumulation(LIGHTNING), NO_CLIPPING[LIGHTNING], IN_BACKWARD[LIGHTNING]]
+    model = new_model()
+    with pytest.raises(ValueError, match="accumulate_grad_batches=1"):
+        run(LIGHTNING, [*edits, ("callbacks=[", later)], model=model)
+    saved = torch.load(LIGHTNING.first_checkpoint)["state_dict"]
+    assert_identical(model.state_dict(), {k.removeprefix("model."): v for k, v in saved.items()})
+
+
+def test_accelerate_may_accumulate_if_the_loop_pauses():
+    pausing = (
+        "with accelerator.accumulate(model):",
+        "with accelerator.accumulate(model), "
+        "nullcontext() if accelerator.sync_gradients else handle.pause():",
+    )
+    edits = [NO_CLIPPING[ACCELERATE]]
+    result = run(ACCELERATE, [*edits, IN_BACKWARD[ACCELERATE], pausing], nullcontext=nullcontext)
+    assert_identical(result.weights, run(ACCELERATE, edits).weights)
+
+
+def test_describe_and_the_export_see_through_the_trainers_wrappers():
+    accelerated, lit = run(ACCELERATE, []), run(LIGHTNING, [])
+    wrappers = accelerated.names["optimizer"], lit.names["trainer"].lightning_module.optimizers()
+    for result, wrapper in zip((accelerated, lit), wrappers):
+        assert wrapper is not result.optimizer
+        assert surestep.describe(wrapper) == surestep.describe(result.optimizer)
+        assert_identical(surestep.fp32_state_dict(result.model, wrapper), result.weights)

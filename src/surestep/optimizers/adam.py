@@ -36,6 +36,7 @@ class Adam(ElementwiseOptimizer):
         backend: "auto" picks the fastest for each tensor. A named backend raises if it cannot run.
         max_grad_norm: Clip the gradients to this global norm inside the step, and skip a step
             whose norm is not finite. See `grad_norm` and `skipped_steps`.
+        compact_checkpoints: Save 8-bit and 4-bit state as it is stored. torch cannot load that.
 
     Example:
         >>> import torch, surestep
@@ -73,6 +74,7 @@ class Adam(ElementwiseOptimizer):
         seed: int = 0,
         backend: Backend = "auto",
         max_grad_norm: float | Tensor | None = None,
+        compact_checkpoints: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -90,7 +92,7 @@ class Adam(ElementwiseOptimizer):
         # One key more than torch's, before 2.7, would break distributed checkpoints from torch.
         if not _TORCH_HAS_DECOUPLED and decoupled_weight_decay == self._decouples:
             del defaults[_DECOUPLED]
-        options = Options(backend, state_bits, weight_rounding, seed)
+        options = Options(backend, state_bits, weight_rounding, seed, compact_checkpoints)
         super().__init__(params, defaults, options, max_grad_norm)
 
     def _flags(self, group: Group) -> tuple[bool, ...]:
@@ -139,6 +141,7 @@ class AdamW(Adam):
         seed: int = 0,
         backend: Backend = "auto",
         max_grad_norm: float | Tensor | None = None,
+        compact_checkpoints: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -158,6 +161,7 @@ class AdamW(Adam):
             seed=seed,
             backend=backend,
             max_grad_norm=max_grad_norm,
+            compact_checkpoints=compact_checkpoints,
         )
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from surestep._torch_private import hidden_from_dynamo, is_called_by_zero
 from surestep.backends.contract import Hyper
-from surestep.optimizers import hazards, hyperparameters, loading, saving
+from surestep.optimizers import foreign, hazards, hyperparameters, loading, saving, wrappers
 from surestep.optimizers.clipping import Clipper, Limit
 from surestep.optimizers.group_table import GroupTable, Settings
 from surestep.optimizers.options import NAMES, Group, Options, remove_from
@@ -24,6 +24,7 @@ from surestep.planning.parameters import Request, warn_of_lost_sharing
 from surestep.planning.planner import Planner
 from surestep.planning.shards import local
 from surestep.rules.declarations import Rule
+from surestep.state import compact
 from surestep.state.formats import Format
 from surestep.state.keeper import Entry, Keeper
 
@@ -192,9 +193,16 @@ class FusedOptimizer(Optimizer):
         for g, i in compress(places, chosen or repeat(True)):
             group, param, (options, start) = groups[g], groups[g]["params"][i], settings[g]
             names = group.get("param_names", ())
-            label = f"parameter '{names[i]}'" if i < len(names) else f"parameter {i} of group {g}"
+            # An engine such as DeepSpeed replaces the parameters, and leaves their names.
+            is_named = len(names) == len(group["params"])
+            label = f"parameter '{names[i]}'" if is_named else f"parameter {i} of group {g}"
             form = self._format(param, rules[g], group, options)
-            how = options.backend, options.weight_rounding, options.seed
+            how = (
+                options.backend,
+                options.weight_rounding,
+                options.seed,
+                options.compact_checkpoints,
+            )
             requests.append(Request(param, label, g, start + i, rules[g], form, *how))
         return requests
 
@@ -219,7 +227,8 @@ class FusedOptimizer(Optimizer):
         """Load a checkpoint, or refuse it and change nothing.
 
         Hyperparameters come from the checkpoint. `backend`, `state_bits`, `weight_rounding` and
-        `seed` stay as they are, and the state is converted to suit them.
+        `seed` stay as they are, and the state is converted to suit them. The checkpoint may be in
+        torch's form or the compact one, or be from bitsandbytes or torchao.
         """
         if not isinstance(state_dict, dict):
             raise loading.refusal(f"it is a {type(state_dict).__name__}, not a dict.")
@@ -237,7 +246,9 @@ class FusedOptimizer(Optimizer):
             is_ours = all(self._telltale_keys <= g.keys() for g in state_dict["param_groups"])
             with torch.no_grad():
                 requests = self._requests(live, settings)
-                found, others = loading.checked_entries(state_dict, requests, self._keeper, is_ours)
+                found, others = loading.checked_entries(
+                    state_dict, groups, requests, self._keeper, is_ours
+                )
             entries.extend(found)
             for request in requests:
                 entry = self.state.get(request.param, {})
@@ -265,11 +276,15 @@ class FusedOptimizer(Optimizer):
     def _checked_groups(self, state_dict: StateDict, settings: list[Settings]) -> list[Group]:
         loading.check_structure(state_dict, self.param_groups)
         groups, needed = [], {each.key for each in self._rule_type.hyperparameters}
+        is_bitsandbytes = foreign.is_bitsandbytes(state_dict["state"], state_dict["param_groups"])
         for saved, live, (options, _) in zip(
             state_dict["param_groups"], self.param_groups, settings
         ):
             try:
                 loading.check_values(saved, self.defaults)
+                if is_bitsandbytes:
+                    saved = foreign.bitsandbytes_group(saved, self._rule_type)
+                    loading.check_values(saved, self.defaults)
                 group = self._loaded_group(saved, live)
                 if missing := needed - saved.keys():
                     raise ValueError(
@@ -283,6 +298,8 @@ class FusedOptimizer(Optimizer):
             except ValueError as error:
                 raise loading.refusal(str(error)) from None
             remove_from(group)
+            if group.pop(compact.VERSION_KEY, None) and "fused" in live:
+                group["fused"] = live["fused"]
             self._links.detach_values(group)
             groups.append(group)
         return groups
@@ -319,13 +336,16 @@ class FusedOptimizer(Optimizer):
                 self.state[param] = self._keeper.upgraded(entry, tuple(local(param).shape))
 
 
-def require_ours(optimizer: Optimizer, caller: str) -> FusedOptimizer:
-    if not isinstance(optimizer, FusedOptimizer):
+def require_ours(optimizer: object, caller: str) -> FusedOptimizer:
+    """Return the optimizer inside any wrappers. The innermost, since Lightning's poses as ours."""
+    found = [each for each in wrappers.layers(optimizer) if isinstance(each, FusedOptimizer)]
+    if not found:
+        *_, innermost = wrappers.layers(optimizer)
         raise TypeError(
-            f"{caller}() takes one of surestep's optimizers, not {type(optimizer).__name__}. "
+            f"{caller}() takes one of surestep's optimizers, not {type(innermost).__name__}. "
             "If a library has wrapped yours, pass the one inside."
         )
-    return optimizer
+    return found[-1]
 
 
 def _unnamed(param: Any) -> Any:

@@ -1,17 +1,10 @@
-"""Detect what would make stepping in the backward pass train wrongly.
+"""Detect what would make stepping in the backward pass train wrongly."""
 
-DDP and trainers leave no mark on a parameter or on an optimizer, so the garbage
-collector is asked for their instances. That takes a moment, and is done only at the start.
-"""
-
-import contextlib
-import gc
-import sys
 import warnings
 import weakref
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,20 +12,33 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from surestep._torch_private import is_fsdp1_shard
-from surestep.optimizers import loss_scaling
+from surestep.optimizers import loss_scaling, wrappers
 
 CLIPPING = (
     "max_grad_norm and step_in_backward cannot be combined: the global norm is known only after "
     "the last gradient, when the weights have been updated. Use one or the other."
 )
 
-_LIGHTNING = ("training", "gradient_clip_val", "lightning_module")
+
+class _Trainer(NamedTuple):
+    """The attributes of a module's class `Trainer`."""
+
+    is_running: str
+    model: str
+    clipping: str
+    accumulation: str
+
+
+_LIGHTNING = _Trainer(
+    "training", "lightning_module", "gradient_clip_val", "accumulate_grad_batches"
+)
 _TRAINERS = {
-    "transformers.trainer": ("is_in_train", "args.max_grad_norm", "model"),
+    "transformers.trainer": _Trainer(
+        "is_in_train", "model", "args.max_grad_norm", "args.gradient_accumulation_steps"
+    ),
     "lightning.pytorch.trainer.trainer": _LIGHTNING,
     "pytorch_lightning.trainer.trainer": _LIGHTNING,
 }
-"""For each module's Trainer: whether it is training, its limit for clipping, and its model."""
 
 
 class Hooks(Protocol):
@@ -78,37 +84,35 @@ def take_over(params: list[Tensor]) -> None:
         )
 
 
-def _persists(finding: Callable[[], bool]) -> bool:
-    """Say whether something is found, and was not only waiting to be collected."""
-    if not finding():
-        return False
-    gc.collect()
-    return finding()
-
-
-def _instances(kind: type) -> list[Any]:
-    kinds = [kind]
-    for each in kinds:
-        kinds.extend(each.__subclasses__())
-    return [thing for thing in gc.get_referrers(*kinds) if type(thing) in kinds]
+def _read(thing: object, path: str) -> Any:
+    """Return None for an attribute that is missing, as after a construction that failed."""
+    try:
+        return attrgetter(path)(thing)
+    except AttributeError:
+        return None
 
 
 def _holds(module: object, params: list[Tensor]) -> bool:
     return isinstance(module, torch.nn.Module) and not set(params).isdisjoint(module.parameters())
 
 
-def _is_under_ddp(params: list[Tensor]) -> bool:
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return False
-    wrappers = _instances(torch.nn.parallel.DistributedDataParallel)
-    # A wrapper whose construction failed has no module.
-    return any(_holds(getattr(wrapper, "module", None), params) for wrapper in wrappers)
+def _is_wrapped(module: str, name: str, params: list[Tensor], optimizer: object) -> bool:
+    return wrappers.persists(
+        lambda: any(
+            _holds(_read(wrapper, "module"), params)
+            or any(each is optimizer for each in wrappers.layers(wrapper))
+            for wrapper in wrappers.instances(module, name)
+        )
+    )
 
 
-def refuse_late_reduction(params: list[Tensor]) -> None:
+def refuse_late_reduction(params: list[Tensor], optimizer: object) -> None:
     wrapper = "FSDP1" if any(map(is_fsdp1_shard, params)) else None
-    if _persists(lambda: _is_under_ddp(params)):
-        wrapper = "DistributedDataParallel"
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if _is_wrapped("torch.nn.parallel", "DistributedDataParallel", params, optimizer):
+            wrapper = "DistributedDataParallel"
+        if _is_wrapped("deepspeed.runtime.engine", "DeepSpeedEngine", params, optimizer):
+            wrapper = "DeepSpeed"
     if wrapper:
         raise ValueError(
             f"step_in_backward cannot be used under {wrapper}, which reduces gradients across "
@@ -117,23 +121,48 @@ def refuse_late_reduction(params: list[Tensor]) -> None:
         )
 
 
-def _refuse_a_trainers_clipping(params: list[Tensor]) -> None:
-    for name, (is_running, limit, model) in _TRAINERS.items():
-        for trainer in _instances(sys.modules[name].Trainer) if name in sys.modules else ():
-            with contextlib.suppress(AttributeError):  # Its construction failed.
-                active, value, module = attrgetter(is_running, limit, model)(trainer)
-                if active and (value or 0) > 0 and _holds(module, params):
-                    raise ValueError(
-                        "step_in_backward cannot be used with a trainer that clips, which would "
-                        f"find no gradients. Set {limit.removeprefix('args.')}=0, or take ordinary "
-                        "steps."
-                    )
+class Trainers:
+    """The trainers that run some parameters' backward passes. Their settings may change later."""
 
+    def __init__(self, params: list[Tensor], optimizer: object) -> None:
+        self._trainers = [
+            (weakref.ref(trainer), names)
+            for module, names in _TRAINERS.items()
+            for trainer in wrappers.instances(module, "Trainer")
+            if _holds(_read(trainer, names.model), params)
+        ]
+        self._accelerated = [
+            weakref.ref(wrapper)
+            for wrapper in wrappers.instances("accelerate.optimizer", "AcceleratedOptimizer")
+            if any(each is optimizer for each in wrappers.layers(wrapper))
+        ]
 
-def check_first_pass(params: list[Tensor]) -> None:
-    """Check what has been set up between `step_in_backward` and the first backward pass."""
-    refuse_late_reduction(params)
-    _refuse_a_trainers_clipping(params)
+    def _setting(self, name_of: Callable[[_Trainer], str], harmless: int) -> str | None:
+        """Return the name of this setting in a running trainer that has it above `harmless`."""
+        for trainer, names in self._trainers:
+            value = _read(trainer(), name_of(names)) or 0
+            if _read(trainer(), names.is_running) and value > harmless:
+                return name_of(names).removeprefix("args.")
+        return None
+
+    def refuse_clipping(self) -> None:
+        if setting := self._setting(attrgetter("clipping"), 0):
+            raise ValueError(
+                "step_in_backward cannot be used with a trainer that clips, which would find no "
+                f"gradients. Set {setting}=0, or take ordinary steps."
+            )
+
+    def refuse_accumulation(self) -> None:
+        setting = self._setting(attrgetter("accumulation"), 1)
+        if any(_read(w(), "gradient_state.sync_gradients") is False for w in self._accelerated):
+            setting = setting or "gradient_accumulation_steps"
+        if setting:
+            raise ValueError(
+                "step_in_backward cannot be used with a trainer that accumulates gradients: each "
+                f"micro-batch would update the weights. Set {setting}=1, or take ordinary steps. "
+                "In a loop of your own, run each backward pass but the step's last under "
+                "`with handle.pause():`."
+            )
 
 
 def refuse_scaled_pass() -> None:

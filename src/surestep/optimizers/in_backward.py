@@ -97,7 +97,9 @@ class BackwardHandle:
         self._pauses = 0
         # Autograd runs each device's hooks on a thread of its own.
         self._lock = threading.Lock()
-        self._is_first_pass = True
+        self._trainers: hazards.Trainers | None = None
+        """Looked for in the first backward pass, when all has been set up."""
+        self._has_paused = False
         self._hold: interrupts.Hold | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -128,6 +130,7 @@ class BackwardHandle:
     def pause(self) -> Iterator[None]:
         """Let gradients accumulate. The next unpaused backward pass, or `step()`, applies them."""
         self._pauses += 1
+        self._has_paused = True
         try:
             yield
         finally:
@@ -152,10 +155,22 @@ class BackwardHandle:
             if not self._pauses:
                 self._take(optimizer, param, param.grad)
 
+    def _check_surroundings(self, optimizer: FusedOptimizer) -> None:
+        # After a refusal, the caller may build another trainer.
+        trainers, self._trainers = self._trainers, None
+        if trainers is None:
+            params = [*self._hooks]
+            hazards.refuse_late_reduction(params, optimizer)
+            trainers = hazards.Trainers(params, optimizer)
+        trainers.refuse_clipping()
+        # A caller who pauses knows which passes accumulate.
+        if not self._has_paused:
+            trainers.refuse_accumulation()
+        self._trainers = trainers
+
     def _take(self, optimizer: FusedOptimizer, param: Tensor, grad: Tensor) -> None:
-        if self._is_first_pass:
-            hazards.check_first_pass(all_params(optimizer.param_groups))
-            self._is_first_pass = False
+        if self._round is None:
+            self._check_surroundings(optimizer)
         hazards.refuse_scaled_pass()
         this = self._round = self._round or _Round(optimizer)
         self._hold = self._hold or interrupts.Hold(partial(this.holds_signals, len(self._hooks)))
@@ -267,7 +282,6 @@ def step_in_backward(optimizer: Optimizer) -> BackwardHandle:
         >>> handle.remove()
     """
     ours = require_ours(optimizer, "step_in_backward")
-    ours = getattr(ours, "optimizer", ours)  # Lightning hands out a proxy that poses as ours.
     params = all_params(ours.param_groups)
     if ours.max_grad_norm is not None:
         raise ValueError(hazards.CLIPPING)
@@ -276,7 +290,7 @@ def step_in_backward(optimizer: Optimizer) -> BackwardHandle:
             "step_in_backward is already on for some of these parameters, by this optimizer or "
             "another. Call remove() on its handle first."
         )
-    hazards.refuse_late_reduction(params)
+    hazards.refuse_late_reduction(params, ours)
     handle = BackwardHandle()
     handle._attach(ours)
     return handle

@@ -21,7 +21,7 @@ class Lion(ElementwiseOptimizer):
         betas: The momentum's share in each step's direction, and its decay rate.
         weight_decay: Decoupled, as in `AdamW`: each step shrinks the weights by lr * weight_decay.
         maximize: Ascend the gradient.
-        state_bits, weight_rounding, seed, backend, max_grad_norm: As in `Adam`.
+        state_bits, weight_rounding, seed, backend, max_grad_norm, compact_checkpoints: See `Adam`.
 
     Example:
         >>> import torch, surestep
@@ -48,9 +48,10 @@ class Lion(ElementwiseOptimizer):
         seed: int = 0,
         backend: Backend = "auto",
         max_grad_norm: float | Tensor | None = None,
+        compact_checkpoints: bool = False,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
-        options = Options(backend, state_bits, weight_rounding, seed)
+        options = Options(backend, state_bits, weight_rounding, seed, compact_checkpoints)
         super().__init__(params, defaults, options, max_grad_norm)
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surestep.optimizers import foreign
 from surestep.optimizers.options import Group
 from surestep.optimizers.plain import plain
 from surestep.optimizers.saving import (
@@ -20,6 +21,8 @@ from surestep.optimizers.saving import (
 )
 from surestep.planning import parameters, shards, stacks
 from surestep.planning.parameters import Request
+from surestep.state import compact
+from surestep.state.coded import CodedTensor
 from surestep.state.formats import SHARD
 from surestep.state.keeper import Entry, Keeper, StateError, check_readable
 from surestep.state.layout import fits_storage
@@ -44,6 +47,11 @@ class Progress:
 
 def check_structure(state_dict: StateDict, groups: list[Group]) -> None:
     saved = state_dict.get("param_groups")
+    if saved is None and "offloaded" in state_dict:
+        raise refusal(
+            "it is from torchao's CPUOffloadOptimizer, which saves a state dict for each parameter "
+            "under 'offloaded'. Merge those into one, or load only the model."
+        )
     if not isinstance(state_dict.get("state"), Mapping) or not isinstance(saved, list | tuple):
         raise refusal("it needs the keys 'state' and 'param_groups'. Pass optimizer.state_dict().")
     if not all(isinstance(g, dict) and isinstance(g.get("params"), list | tuple) for g in saved):
@@ -66,6 +74,13 @@ def check_values(saved: Group, defaults: Group) -> None:
             _check_value(key, value, defaults)
         except StateError as error:
             raise ValueError(f"in a parameter group, {error}. Mend or remove that key.") from None
+    # A flattened distributed checkpoint loses the key.
+    version = saved.get(compact.VERSION_KEY, compact.VERSION)
+    if type(version) is not int or version != compact.VERSION:
+        raise ValueError(
+            f"its compact form has version {version!r}, and this surestep reads version "
+            f"{compact.VERSION}. Upgrade surestep."
+        )
 
 
 def _check_value(key: object, value: object, defaults: Group) -> None:
@@ -105,7 +120,11 @@ def _check_copyable(key: object, value: object) -> None:
 
 
 def checked_entries(
-    state_dict: StateDict, requests: list[Request], keeper: Keeper, is_surely_ours: bool
+    state_dict: StateDict,
+    groups: list[Group],
+    requests: list[Request],
+    keeper: Keeper,
+    is_surely_ours: bool,
 ) -> tuple[list[tuple[Request, Entry]], dict[Any, Any]]:
     """Return this rank's part of each saved entry, and the state that is no parameter's.
 
@@ -130,6 +149,7 @@ def checked_entries(
                 for key, value in entry.items()
                 if key not in keeper.keys or not isinstance(value, dict) or value
             }
+            entry = foreign.entry_in_our_terms(entry, request, groups[request.group])
             if not is_surely_ours and (unknown := entry.keys() - keeper.keys):
                 raise StateError(f"the keys {sorted(map(str, unknown))} are unknown")
             if entry:
@@ -158,17 +178,27 @@ def _checked_entry(entry: Entry, request: Request, keeper: Keeper) -> Entry:
     if missing := [key for key in keeper.required_keys(request.format) if key not in entry]:
         raise StateError(f"the keys {missing} are missing")
     for key in keeper.shaped_keys & entry.keys():
-        entry[key] = shards.local_part(request.param, key, entry[key])
+        entry[key] = _local_part(request.param, key, entry[key], keeper)
     for key, (length, padded) in stacked_lengths(request, keeper).items():
         entry[key] = stacks.unstack(request.param, key, entry.get(key), padded)[:length]
     if keeper.local_keys:
         _check_shard(entry, stacks.identity(request.param))
     if "step" in entry:
         entry["step"] = shards.local(entry["step"])
-    shape = tuple(shards.local(request.param).shape)
-    entry = keeper.normalised(entry, request.format, shape)
-    keeper.check(entry, request.format, shape)
+    weight = shards.local(request.param)
+    # This copy is made again later, so that only one parameter's exists at a time.
+    normalised = keeper.normalised(entry, request.format, tuple(weight.shape))
+    keeper.check(normalised, request.format, tuple(weight.shape))
+    parameters.warn_of_lost_residual(normalised, weight)
     return entry
+
+
+def _local_part(param: Tensor, key: str, value: Any, keeper: Keeper) -> Any:
+    if shards.is_dtensor(param) and not shards.is_dtensor(value):
+        # A shard may start inside a block, so a whole compact tensor is decoded first.
+        value = keeper.upgraded({key: value}, tuple(param.shape))[key]
+        value = value.as_bfloat16(value.device) if isinstance(value, CodedTensor) else value
+    return shards.local_part(param, key, value)
 
 
 def _check_extra(key: object, tensor: Tensor) -> Tensor:
@@ -191,6 +221,8 @@ def live_entry(request: Request, entry: Entry, keeper: Keeper) -> Entry:
     extra = {key: plain(value, copied) for key, value in entry.items() if key not in keeper.keys}
     if len(extra) == len(entry):
         return extra
+    entry = keeper.normalised(entry, request.format, tuple(shards.local(request.param).shape))
+    extra = {key: value for key, value in extra.items() if key in entry}
     return parameters.make_state(request, entry | extra, keeper, keeper.keys)
 
 

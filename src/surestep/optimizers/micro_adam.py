@@ -44,6 +44,7 @@ class MicroAdam(FusedOptimizer):
         backend: "auto" picks the fastest for each tensor. A named backend raises if it cannot run.
         max_grad_norm: Clip the gradients to this global norm inside the step, and skip a step
             whose norm is not finite. See `grad_norm` and `skipped_steps`.
+        compact_checkpoints: Save a residual, and sharded indices, at their live width.
 
     Example:
         >>> import torch, surestep
@@ -74,6 +75,7 @@ class MicroAdam(FusedOptimizer):
         seed: int = 0,
         backend: Backend = "auto",
         max_grad_norm: float | Tensor | None = None,
+        compact_checkpoints: bool = False,
     ) -> None:
         defaults = {
             "m": m,
@@ -87,7 +89,7 @@ class MicroAdam(FusedOptimizer):
             # Here, and not at the top of the state dict, where distributed checkpoint drops it.
             "format_version": FORMAT_VERSION,
         }
-        options = Options(backend, None, weight_rounding, seed)
+        options = Options(backend, None, weight_rounding, seed, compact_checkpoints)
         super().__init__(params, defaults, options, max_grad_norm)
 
     def _structure(self, group: Group, options: Options) -> tuple[int, float, int]:

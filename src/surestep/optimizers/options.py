@@ -19,7 +19,7 @@ _CHOICES = {
     "state_bits": (None, 32, 16, 8, 4),
     "weight_rounding": get_args(WeightRounding),
 }
-NAMES = frozenset((*_CHOICES, "seed"))
+NAMES = frozenset((*_CHOICES, "seed", "compact_checkpoints"))
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Options:
     state_bits: int | None = None
     weight_rounding: str = "stochastic"
     seed: int = 0
+    compact_checkpoints: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -38,6 +39,10 @@ class Options:
                 )
         if not isinstance(self.seed, Integral) or isinstance(self.seed, bool):
             raise ValueError(f"Invalid seed: {self.seed!r}. Use an integer.")
+        if not isinstance(self.compact_checkpoints, bool):
+            raise ValueError(
+                f"Invalid compact_checkpoints: {self.compact_checkpoints!r}. Use True or False."
+            )
 
     def with_overrides(self, group: Group) -> "Options":
         given = {name: group[name] for name in group.keys() & NAMES}

@@ -1,5 +1,6 @@
 """From an optimizer's live state to a state dict."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,10 +11,11 @@ from surestep._torch_private import is_fsdp1_shard
 from surestep.optimizers.plain import plain
 from surestep.planning import shards, stacks
 from surestep.planning.parameters import Request
+from surestep.state import compact
 from surestep.state.coded import CodedTensor
-from surestep.state.formats import ORDER, RESIDUAL, SHARD
-from surestep.state.keeper import Entry, Keeper
-from surestep.state.layout import Layout
+from surestep.state.formats import ORDER, RESIDUAL, SHARD, Format, SlotFormat
+from surestep.state.keeper import Entry, Keeper, Saving
+from surestep.state.layout import Dims, Layout
 
 StateDict = dict[str, Any]
 FSDP1_SHARD = "fsdp1_shard"
@@ -78,11 +80,35 @@ def save(state_dict: StateDict, requests: list[Request], keeper: Keeper) -> Stat
             # As in torch, so that it also follows a tensor that is replaced.
             saved[index] = live[index]
     groups = plain(state_dict["param_groups"], lambda t: copied(t) if copies or t.grad_fn else t)
+    for index in {request.group for request in requests if _is_compact(request)}:
+        groups[index][compact.VERSION_KEY] = compact.VERSION
+        # torch takes this key from a checkpoint, and its fused CPU step checks no shape.
+        if groups[index].get("fused"):
+            groups[index]["fused"] = None
     state = {**live, **saved, **(plain(others, copied) if copies else {})}
     result = {**state_dict, "state": state, "param_groups": groups}
     # At the top, where FSDP1 drops it when it gathers the state, and torch's optimizers ignore it.
     shard = fsdp1_shard(requests)
     return {**result, FSDP1_SHARD: shard} if shard else result
+
+
+def _is_compact(request: Request) -> bool:
+    if request.compact and is_fsdp1_shard(request.param):
+        warnings.warn(
+            "compact_checkpoints has no effect under FSDP1, which can gather state only as one "
+            "floating value for each element. Use FSDP2 (fully_shard), or leave the option out.",
+            stacklevel=2,
+        )
+        return False
+    return request.compact
+
+
+def _coded_layout(param: Tensor) -> Layout | None:
+    """Return the layout of a parameter's compact codes, or None if they could not be resharded."""
+    if not shards.is_dtensor(param):
+        return Layout.of(param)
+    shape = tuple(shards.local(param).shape)
+    return Layout.row_major(shape) if shards.splits_between_blocks(param) else None
 
 
 def _needs_a_copy(entry: Entry, keeper: Keeper) -> bool:
@@ -115,11 +141,22 @@ def _saved_entry(
     if keeper.keys.isdisjoint(live):
         return {}
     param, entry = request.param, {key: shards.local(value) for key, value in live.items()}
-    saved = keeper.save(entry, request.format, tuple(shards.local(param).shape), device)
+    is_compact, form = _is_compact(request), request.format
+    how = Saving(device, is_compact, _coded_layout(param) if is_compact else None)
+    saved = keeper.save(entry, form, tuple(shards.local(param).shape), how)
     for key in [key for key in keeper.shaped_keys if saved.get(key) is not None]:
+        value = saved[key]
         # FSDP1 needs one dtype for all the state of a flat parameter.
-        widens = is_fsdp1_shard(param) and saved[key].dtype == torch.bfloat16
-        saved[key] = shards.distributed_like(param, saved[key].float() if widens else saved[key])
+        if is_fsdp1_shard(param) and value.dtype == torch.bfloat16:
+            value = value.float()
+        saved[key] = shards.distributed_like(param, value, _compact_shape(param, value, form))
     for key, (_, padded) in stacked_lengths(request, keeper).items():
-        saved[key] = stacks.stack(param, saved[key], padded)
+        saved[key] = stacks.stack(param, saved[key], padded, is_compact)
     return saved
+
+
+def _compact_shape(param: Tensor, part: Tensor, form: Format) -> Dims | None:
+    """Return the whole shape of a saved tensor, if `part` is a shard of a compact one."""
+    if part.dtype == torch.uint8 and isinstance(form, SlotFormat):
+        return compact.rows_shape(tuple(param.shape), form.bits)
+    return (*param.shape, 1) if part.dtype == torch.int8 else None

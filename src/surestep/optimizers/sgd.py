@@ -23,7 +23,7 @@ class SGD(ElementwiseOptimizer):
         foreach, fused: Accepted and kept in the groups. They choose among torch's
             implementations, and change nothing here, where the step is always fused.
         differentiable: Must be False, since autograd cannot see into the kernels.
-        state_bits, weight_rounding, seed, backend, max_grad_norm: As in `Adam`.
+        state_bits, weight_rounding, seed, backend, max_grad_norm, compact_checkpoints: See `Adam`.
 
     Example:
         >>> import torch, surestep
@@ -57,6 +57,7 @@ class SGD(ElementwiseOptimizer):
         seed: int = 0,
         backend: Backend = "auto",
         max_grad_norm: float | Tensor | None = None,
+        compact_checkpoints: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -69,7 +70,7 @@ class SGD(ElementwiseOptimizer):
             "differentiable": differentiable,
             "fused": fused,
         }
-        options = Options(backend, state_bits, weight_rounding, seed)
+        options = Options(backend, state_bits, weight_rounding, seed, compact_checkpoints)
         super().__init__(params, defaults, options, max_grad_norm)
         if nesterov and (momentum == 0 or dampening != 0):
             raise ValueError(

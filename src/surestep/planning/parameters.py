@@ -12,7 +12,8 @@ from surestep import backends
 from surestep.backends.contract import Span, UnavailableError, Variant
 from surestep.planning import shards, stacks, subclasses
 from surestep.rules.declarations import Rule
-from surestep.state.formats import BLOCK, HALF_DTYPES, REAL_DTYPES, SHARD, Format
+from surestep.state import residual
+from surestep.state.formats import BLOCK, HALF_DTYPES, REAL_DTYPES, RESIDUAL, SHARD, Format
 from surestep.state.keeper import Entry, Keeper, StateError
 from surestep.state.layout import Layout, fits_storage, has_address, overlaps_itself
 from surestep.state.noise import parameter_key
@@ -30,6 +31,7 @@ class Request(NamedTuple):
     backend: str
     weight_rounding: str
     seed: int
+    compact: bool
 
 
 class Route(NamedTuple):
@@ -158,6 +160,7 @@ def make_state(request: Request, entry: Entry, keeper: Keeper, keys: Set[str]) -
     """Return a checked entry in the form that its kernel needs. Only `keys` get new memory."""
     weight = shards.local(request.param)
     live = keeper.convert(entry, request.format, keeper.layout(entry, weight), weight.device, keys)
+    residual.mark(live, weight)
     # A live key, because a flattened checkpoint gives back only those.
     if keeper.local_keys and (identity := stacks.identity(request.param)):
         live[SHARD] = torch.tensor(identity, device="cpu")
@@ -174,5 +177,18 @@ def warn_of_lost_sharing(label: str, entry: Entry, keys: Set[str]) -> None:
             f"The optimizer state {shared} of {label} is in shared memory, but is being replaced "
             "by a private copy, so other processes will not see its updates. Call share_memory_() "
             "on the tensors that optimizer.state holds after a step or a load.",
+            stacklevel=2,
+        )
+
+
+def warn_of_lost_residual(entry: Entry, weight: Tensor) -> None:
+    """Warn if a weight has outgrown a residual that cannot be added to it."""
+    is_lost = residual.is_outgrown(entry, weight) and not residual.counted_dtype(entry, weight)
+    if is_lost and entry[RESIDUAL].any():
+        warnings.warn(
+            f"The compensation of 16-bit weights is dropped, since they are now {weight.dtype} and "
+            "it does not record whether they were bf16 or fp16. To keep it, load the checkpoint "
+            "into the 16-bit model and then cast that. If the weights came from "
+            "surestep.fp32_state_dict(), they hold it already.",
             stacklevel=2,
         )

@@ -15,6 +15,7 @@ from surestep.planning import aliases, capture, interrupts, parameters, shards
 from surestep.planning.batches import Batch, make_batch
 from surestep.planning.norm import Meter
 from surestep.planning.parameters import Checked, Request, Route
+from surestep.state import residual
 from surestep.state.keeper import Entry, Keeper
 
 _grad_of: Callable[[Tensor], Any] = attrgetter("grad")
@@ -142,6 +143,7 @@ class Planner:
         for each in checked:
             self._report(each)
             parameters.warn_of_lost_sharing(each.request.label, each.entry, each.renewed)
+            parameters.warn_of_lost_residual(each.entry, each.weight)
         return checked, turns
 
     def _make_batches(
@@ -152,9 +154,14 @@ class Planner:
         for index, each in enumerate(checked):
             if not each.is_ready:
                 live = parameters.make_state(each.request, each.entry, self._keeper, each.renewed)
+                if residual.is_outgrown(each.entry, each.weight) and (
+                    dtype := residual.counted_dtype(each.entry, each.weight)
+                ):
+                    residual.add_to(each.weight, each.entry, dtype)
                 each.entry = state.setdefault(each.request.param, {})
                 each.entry.clear()
                 each.entry.update(live)
+            residual.mark(each.entry, each.weight)
             members[turns[index], each.route].append(index)
 
         places = {id(param): place for place, param in enumerate(state)}

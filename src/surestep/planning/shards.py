@@ -1,5 +1,6 @@
 """Between a DTensor and the part of it that this rank holds. Plain tensors pass through."""
 
+import math
 import sys
 from operator import eq
 from typing import Any, cast
@@ -9,7 +10,10 @@ from torch import Tensor
 
 from surestep._torch_private import distribution, local_tensor
 from surestep.planning import subclasses
+from surestep.state import compact
+from surestep.state.formats import BLOCK
 from surestep.state.keeper import StateError
+from surestep.state.layout import Dims, Layout
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
@@ -130,27 +134,45 @@ def flat_offset(param: Tensor, order: tuple[int, ...]) -> int:
     return offset
 
 
-def distributed_like(param: Tensor, part: Tensor) -> Tensor:
-    """Return the tensor that is sharded as `param` is, with `part` on this rank."""
+def distributed_like(param: Tensor, part: Tensor, shape: Dims | None = None) -> Tensor:
+    """Return the tensor that is sharded as `param` is, with `part` on this rank.
+
+    It has the parameter's shape and strides, or is contiguous in `shape`.
+    """
     if not is_dtensor(param):
         return part
     sharded: Any = param
-    if part.device.type == sharded.device_mesh.device_type:
-        whole = _dtensor_class().from_local(
-            part, sharded.device_mesh, sharded.placements, shape=param.shape, stride=param.stride()
-        )
-        return cast(Tensor, whole)
-    # from_local would move an offloaded shard to the mesh's device.
-    offloaded = torch.empty_like(param, dtype=part.dtype)
-    local(offloaded).copy_(part)
-    return offloaded
+    stride = param.stride() if shape is None else Layout.row_major(shape).strides
+    whole = _dtensor_class().from_local(
+        part,
+        sharded.device_mesh,
+        sharded.placements,
+        shape=param.shape if shape is None else torch.Size(shape),
+        stride=stride,
+    )
+    # from_local moves an offloaded shard to the mesh's device.
+    return cast(Tensor, whole if local(whole).device == part.device else whole.to(part.device))
+
+
+def splits_between_blocks(param: Any) -> bool:
+    """Say whether a DTensor's compact form can be sharded as it is, on every rank alike."""
+    shape = tuple(param.shape)
+    if (kept := compact.leading_dims(shape)) is None or not param.is_contiguous():
+        return False
+    parts = [1] * len(shape)
+    for placement, size in zip(param.placements, param.device_mesh.shape):
+        if not placement.is_replicate():
+            parts[placement.dim] *= size
+    is_even = shape[kept] % parts[kept] == 0 == math.prod(shape[kept:]) % (BLOCK * parts[kept])
+    return is_even and math.prod(parts[kept + 1 :]) == 1
 
 
 def local_part(param: Tensor, key: str, value: Any) -> Any:
-    """Return this rank's part of a saved tensor that has the whole parameter's shape."""
+    """Return this rank's part of a saved tensor that is the whole parameter's, in either form."""
     if not isinstance(value, Tensor) or not (is_dtensor(param) or is_dtensor(value)):
         return value
-    if value.shape != param.shape:
+    allowed = compact.saved_shapes(tuple(param.shape)) if is_dtensor(value) else [param.shape]
+    if value.shape not in allowed:
         raise StateError(
             f"'{key}' has shape {tuple(value.shape)}, where the whole parameter's "
             f"{tuple(param.shape)} is needed"

@@ -45,11 +45,13 @@ def _placements(param: Tensor) -> list[Any]:
     return [Shard(dim) if count > 1 else Replicate() for dim, count in enumerate(_counts(param))]
 
 
-def stack(param: Any, flat: Tensor, length: int) -> Tensor:
+def stack(param: Any, flat: Tensor, length: int, compact: bool) -> Tensor:
     from torch.distributed.tensor import DTensor
 
     # Neither gloo nor NCCL can gather int16.
-    padded = flat.new_zeros(length, dtype=torch.int32 if flat.dtype == torch.int16 else flat.dtype)
+    if flat.dtype == torch.int16:
+        flat, length = (flat.view(torch.uint8), 2 * length) if compact else (flat.int(), length)
+    padded = flat.new_zeros(length)
     padded[: len(flat)] = flat
     shape = torch.Size([*_counts(param), length])
     stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
@@ -62,18 +64,23 @@ def stack(param: Any, flat: Tensor, length: int) -> Tensor:
 def unstack(param: Any, key: str, value: Any, length: int) -> Tensor:
     """Return this rank's padded row of a stack, which may be a DTensor or the whole of one."""
     counts = _counts(param)
-    if isinstance(value, Tensor) and value.shape == (*counts, length):
+    if isinstance(value, Tensor) and value.shape in ((*counts, length), (*counts, 2 * length)):
         if not shards.is_dtensor(value):
             place = param.device_mesh.get_coordinate()
-            return _narrowed(value[tuple(index % count for index, count in zip(place, counts))])
+            row = value[tuple(index % count for index, count in zip(place, counts))]
+            return _as_live(key, row, length)
         if list(cast(Any, value).placements) == _placements(param):
-            return _narrowed(shards.local(value).reshape(-1))
+            return _as_live(key, shards.local(value).reshape(-1), length)
     raise resharded(key)
 
 
-def _narrowed(row: Tensor) -> Tensor:
-    """Undo the widening in `stack`. An index that is out of range stays so."""
-    return row.clamp(-1, 2**15 - 1).to(torch.int16) if row.dtype == torch.int32 else row
+def _as_live(key: str, row: Tensor, length: int) -> Tensor:
+    """Undo what `stack` does to int16. An index that is out of range stays so."""
+    if len(row) == length:
+        return row.clamp(-1, 2**15 - 1).to(torch.int16) if row.dtype == torch.int32 else row
+    if row.dtype != torch.uint8 or len(row) != 2 * length:
+        raise resharded(key)
+    return row.clone().view(torch.int16)
 
 
 def resharded(key: str) -> StateError:

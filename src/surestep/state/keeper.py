@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Set
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,16 @@ _READABLE_DTYPES = frozenset((*REAL_DTYPES, *_INTEGERS, torch.bool))
 
 class StateError(ValueError):
     """An entry does not fit its parameter."""
+
+
+class Saving(NamedTuple):
+    """How to save one parameter's state."""
+
+    device: torch.device | None
+    """Where the tensors go. None leaves them where they are."""
+    compact: bool
+    coded_layout: Layout | None
+    """The layout in which codes are saved as they are, or None to decode them."""
 
 
 def check_readable(key: object, value: Tensor) -> None:
@@ -99,7 +109,15 @@ class Keeper(ABC):
         return Layout.of(weight)
 
     def upgraded(self, entry: Entry, shape: Dims) -> Entry:
-        """Return a live entry of an earlier release in today's live form."""
+        """Return an entry with the stored bytes of other forms as tensors that can be read.
+
+        Those forms are the compact one, and the live one of an earlier release.
+        """
+        value = entry.get(RESIDUAL)
+        if isinstance(value, Tensor) and value.dtype == torch.int8:
+            check_readable(RESIDUAL, value)
+            if value.shape == (*shape, 1):
+                return entry | {RESIDUAL: value.squeeze(-1).to(torch.bfloat16).div_(256)}
         return entry
 
     def normalised(self, entry: Entry, form: Format, shape: Dims) -> Entry:
@@ -114,7 +132,7 @@ class Keeper(ABC):
     def _check(self, entry: Entry, form: Format, shape: Dims) -> None: ...
 
     @abstractmethod
-    def _save(self, entry: Entry, form: Format, shape: Dims, device: torch.device | None) -> Entry:
+    def _save(self, entry: Entry, form: Format, shape: Dims, how: Saving) -> Entry:
         """Return the saved form of all but the step counter and the residual."""
 
     def _is_usable(
@@ -186,24 +204,25 @@ class Keeper(ABC):
             if ORDER in keys and form.records_order and not layout.is_row_major:
                 live[ORDER] = torch.tensor(layout.order, device="cpu")
         if form.compensated and RESIDUAL in keys and RESIDUAL in entry:
-            saved = _saved_residual(entry, layout.shape, device)
+            saved = saved_residual(entry, layout.shape, device)
             for start, stop in chunks(0, layout.numel):
-                units = read_run(saved, layout, start, stop, device) * 256
-                live[RESIDUAL][start:stop] = units.nan_to_num().round().clamp(-128, 127)
+                run = read_run(saved, layout, start, stop, device)
+                live[RESIDUAL][start:stop] = residual_units(run)
         return live
 
-    def save(self, entry: Entry, form: Format, shape: Dims, device: torch.device | None) -> Entry:
-        """Return the saved form of this keeper's keys, on `device` if given.
-
-        It shares memory with `entry` where it can.
-        """
+    def save(self, entry: Entry, form: Format, shape: Dims, how: Saving) -> Entry:
+        """Return the saved form of this keeper's keys. It shares memory where it can."""
         entry = self.normalised(entry, form, shape)
         saved = {"step": entry["step"]} if "step" in entry else {}
         if isinstance(step := saved.get("step"), Tensor) and step.shape == (1,):
             saved["step"] = step[0]
-        saved.update(self._save(entry, form, shape, device))
+        saved.update(self._save(entry, form, shape, how))
         if RESIDUAL in entry:
-            saved[RESIDUAL] = _saved_residual(entry, shape, device)
+            value = saved_residual(entry, shape, how.device)
+            # With one more dimension, distributed checkpoint cannot cast one form to the other.
+            saved[RESIDUAL] = (
+                residual_units(value)[..., None].contiguous() if how.compact else value
+            )
         return saved
 
 
@@ -211,7 +230,12 @@ def _is_floating(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _saved_residual(entry: Entry, shape: Dims, device: torch.device | None) -> Tensor:
+def residual_units(saved: Tensor) -> Tensor:
+    """Return values of a saved residual as the kernels keep them."""
+    return (saved * 256).nan_to_num_().round_().clamp_(-128, 127).to(torch.int8)
+
+
+def saved_residual(entry: Entry, shape: Dims, device: torch.device | None) -> Tensor:
     """Return the residual in the weight's shape, in units of its last place."""
     residual: Tensor = entry[RESIDUAL]
     if residual.is_floating_point():

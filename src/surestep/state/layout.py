@@ -27,6 +27,10 @@ class Layout:
         """Return the layout that walks `tensor` in memory order."""
         return _memory_layout(tuple(tensor.shape), tensor.stride())
 
+    @staticmethod
+    def row_major(shape: Dims) -> "Layout":
+        return Layout(shape, tuple(range(len(shape))))
+
     @cached_property
     def numel(self) -> int:
         return math.prod(self.shape)

@@ -28,7 +28,7 @@ def wrapped(entry: Entry, slots: Sequence[Slot], shape: Dims) -> Entry:
         for column, slot in enumerate(slots)
         if isinstance(value := entry.get(slot.key), Tensor) and value.dtype == torch.uint8
     ]
-    if not coded:
+    if not coded or SCALES not in entry:
         return entry
     if not isinstance(scales, Tensor) or scales.dtype not in _WIDTHS:
         raise StateError(f"'{coded[0][1].key}' holds integers, where floating values are needed")

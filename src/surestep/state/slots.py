@@ -1,6 +1,6 @@
 """An elementwise rule's state. Its saved form is torch's: floats of the parameter's shape."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from functools import lru_cache
 from typing import Any
 
@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from surestep.rules.declarations import ElementwiseRule
-from surestep.state import raw_codes
+from surestep.state import compact, raw_codes
 from surestep.state.coded import CodedTensor, Store
-from surestep.state.encoding import Encoding
+from surestep.state.encoding import Encoding, chunks
 from surestep.state.formats import Buffer, Format, SlotFormat
 from surestep.state.keeper import (
     Entry,
     Keeper,
+    Saving,
     StateError,
     check_readable,
     check_shape,
@@ -22,6 +23,7 @@ from surestep.state.keeper import (
     is_plain,
 )
 from surestep.state.layout import Dims, Layout
+from surestep.state.lookup import Lookup
 
 _encoding = lru_cache(maxsize=4096)(Encoding)
 
@@ -38,6 +40,15 @@ def _decoded(value: Any, device: torch.device | None) -> Any:
     return value.clone() if isinstance(value, CodedTensor) else value
 
 
+def _filled(live: Tensor, read: Callable[[int, int], Tensor], layout: Layout) -> Tensor:
+    if isinstance(live, CodedTensor):
+        live.store.encoding.encode(live.packed, read)
+    else:
+        for start, stop in chunks(0, layout.numel):
+            layout.flat(live)[start:stop] = read(start, stop)
+    return live
+
+
 class SlotKeeper(Keeper):
     def __init__(self, rule: type[ElementwiseRule]) -> None:
         self._rule = rule
@@ -50,7 +61,13 @@ class SlotKeeper(Keeper):
         return keys if self._rule.counts_steps else [key for key in keys if key != "step"]
 
     def upgraded(self, entry: Entry, shape: Dims) -> Entry:
-        return raw_codes.wrapped(entry, self._rule.state, shape)
+        entry = raw_codes.wrapped(super().upgraded(entry, shape), self._rule.state, shape)
+        unpacked = {
+            key: compact.unpack(key, value, slot.signed, shape)
+            for key, slot in self._slots.items()
+            if isinstance(value := entry.get(key), Tensor) and value.dtype == torch.uint8
+        }
+        return entry | unpacked if unpacked else entry
 
     def normalised(self, entry: Entry, form: Format, shape: Dims) -> Entry:
         entry = super().normalised(entry, form, shape)
@@ -90,7 +107,11 @@ class SlotKeeper(Keeper):
         for key, slot in self._slots.items():
             if key not in entry and (slot.flag or is_new):
                 continue
-            if isinstance(value := entry.get(key), CodedTensor):
+            if isinstance(value := entry.get(key), Lookup):
+                if form.is_complex:
+                    raise StateError(f"'{key}' is quantised, and the parameter is complex")
+                continue
+            if isinstance(value, CodedTensor):
                 check_shape(key, value, shape)
                 check_readable(key, value.packed)
                 check_tensor({key: value.packed}, key, (value.store.encoding.nbytes,), torch.uint8)
@@ -106,6 +127,9 @@ class SlotKeeper(Keeper):
     def _made_anew(
         self, value: Any, buffer: Buffer, form: Format, layout: Layout, device: torch.device
     ) -> Tensor:
+        if isinstance(value, Lookup):
+            live = self._made_anew(None, buffer, form, layout, device)
+            return _filled(live, lambda a, b: value.read(layout, a, b, device), layout)
         if buffer.key not in form.coded_keys:
             return super()._made_anew(_decoded(value, device), buffer, form, layout, device)
         encoding = self._encoding(buffer.key, form, layout)
@@ -122,24 +146,34 @@ class SlotKeeper(Keeper):
             live[key].store.encode_edits()
         # As in torch, a slot whose flag is off waits for it to be switched on again.
         for key in (keys & entry.keys() & self._slots.keys()) - {*form.keys}:
-            live[key] = entry[key].detach().to(device, copy=True)
+            if isinstance(value := entry[key], Lookup):
+                flat = value.read(Layout.row_major(layout.shape), 0, layout.numel, device)
+                value = flat.view(layout.shape)
+            live[key] = value.detach().to(device, copy=True)
         return live
 
-    def _save(self, entry: Entry, form: Format, shape: Dims, device: torch.device | None) -> Entry:
-        saved = {}
-        for key in [key for key in self._slots if key in entry]:
-            value = entry[key]
-            if isinstance(value, CodedTensor) and value.encoding and value.edited is not None:
-                # As the next step will encode it, so that every rank saves the same dtype.
-                self._check(entry, form, shape)
-                value = CodedTensor.of(value, value.encoding, value.device)
-            saved[key] = _decoded(value, device).to(device)
+    def _save(self, entry: Entry, form: Format, shape: Dims, how: Saving) -> Entry:
+        saved = {key: entry[key] for key in self._slots if key in entry}
         # A flag that was switched on after the last step: the next would start its slot afresh.
         for key in [key for key in self._in_use(form) if key not in saved]:
             if not self._rule.counts_steps and not self._slots.keys() & entry.keys():
                 saved[key] = None
             elif self._slots[key].flag and "step" in entry:
                 dtype = torch.bfloat16 if key in form.coded_keys else form.homes[key].dtype
-                place = next((value.device for value in saved.values()), device or "cpu")
+                place = how.device or next((value.device for value in saved.values()), "cpu")
                 saved[key] = torch.zeros(shape, dtype=dtype, device=place)
+        for key, value in saved.items():
+            if value is None:
+                continue
+            encoding = getattr(value, "encoding", None)
+            if packs := how.coded_layout and key in form.coded_keys:
+                encoding = self._encoding(key, form, how.coded_layout)
+            if encoding and not (_is_current(value) and value.encoding == encoding):
+                # As the next step will encode it, so that every rank saves the same form.
+                self._check(entry, form, shape)
+                value = CodedTensor.of(_decoded(value, None), encoding, value.device)
+            device = how.device
+            saved[key] = (
+                compact.pack(value, device) if packs else _decoded(value, device).to(device)
+            )
         return saved

@@ -1,10 +1,9 @@
 """MicroAdam's state. It is saved as it is, integers included."""
 
-import torch
 from torch import Tensor
 
 from surestep.state.formats import INDICES, MICRO_KEYS, ORDER, SHARD, Format
-from surestep.state.keeper import Entry, Keeper, StateError, check_tensor, recorded_layout
+from surestep.state.keeper import Entry, Keeper, Saving, StateError, check_tensor, recorded_layout
 from surestep.state.layout import Dims, Layout
 
 FORMAT_VERSION = 1
@@ -34,8 +33,8 @@ class MicroKeeper(Keeper):
             if lowest < 0 or highest >= form.block or in_last_block > (count - 1) % form.block:
                 raise StateError(f"'{INDICES}' holds positions outside their blocks")
 
-    def _save(self, entry: Entry, form: Format, shape: Dims, device: torch.device | None) -> Entry:
-        saved = {key: entry[key].to(device) for key in MICRO_KEYS if key in entry}
+    def _save(self, entry: Entry, form: Format, shape: Dims, how: Saving) -> Entry:
+        saved = {key: entry[key].to(how.device) for key in MICRO_KEYS if key in entry}
         saved |= {
             key: entry[key].to(saved[INDICES].device) for key in (ORDER, SHARD) if key in entry
         }

@@ -10,6 +10,7 @@ from tests.support import ROOT, TRITON, run_python
 
 pytestmark = pytest.mark.skipif(TRITON < "3.1", reason="needs Triton 3.1")
 EVERY_KIND = os.environ.get("SURESTEP_TEST_ALL")
+LINKER = os.environ.get("TRITON_HIP_LLD_PATH") or shutil.which("ld.lld-19") or ""
 
 # The 16-byte loads and stores that a thread of 16 elements needs for the widest of its arrays.
 WIDE_ACCESSES = {
@@ -45,7 +46,10 @@ def built(target, cache, *names, **environment):
 def test_the_kernels_compile(target, tmp_path):
     if target == "sm_120" and TRITON < "3.3":
         pytest.skip("this Triton is older than that GPU")
-    kernels = built(target, tmp_path, *([] if EVERY_KIND else ["bf16 4-bit"]))
+    if target == "gfx942" and TRITON < "3.5" and not LINKER:
+        pytest.skip("this Triton needs LLVM's linker for that GPU: install lld-19")
+    names = [] if EVERY_KIND else ["bf16 4-bit"]
+    kernels = built(target, tmp_path, *names, TRITON_HIP_LLD_PATH=LINKER)
     assert len(kernels) == (len(WIDE_ACCESSES) if EVERY_KIND else 1)
     assert all(facts["size"] > 0 and not facts.get("clobbered") for facts in kernels.values())
 

@@ -1,0 +1,40 @@
+"""Add a compensated weight's residual to it, for export or after a cast to a wider dtype."""
+
+import torch
+from torch import Tensor
+
+from surestep.state import halves
+from surestep.state.encoding import chunks
+from surestep.state.formats import HALF_DTYPES, RESIDUAL
+from surestep.state.keeper import Entry, residual_units, saved_residual
+from surestep.state.layout import Layout, read_run
+
+_MARK = "surestep_weight_dtype"
+
+
+def mark(entry: Entry, weight: Tensor) -> None:
+    """Note whose last place the residual counts. A key would break distributed checkpoints."""
+    if RESIDUAL in entry:
+        setattr(entry[RESIDUAL], _MARK, weight.dtype)
+
+
+def counted_dtype(entry: Entry, weight: Tensor) -> torch.dtype | None:
+    """Return the dtype whose last place the entry's residual counts, if that is known."""
+    return weight.dtype if weight.dtype in HALF_DTYPES else getattr(entry[RESIDUAL], _MARK, None)
+
+
+def is_outgrown(entry: Entry, weight: Tensor) -> bool:
+    """Say whether the entry has a residual, and the weight is wide enough to hold it."""
+    return RESIDUAL in entry and weight.dtype in (torch.float32, torch.float64)
+
+
+def add_to(wide: Tensor, entry: Entry, dtype: torch.dtype) -> None:
+    """Add the residual in place. A value that `dtype` cannot hold is newer than it, and stays."""
+    layout = Layout.of(wide)
+    saved = saved_residual(entry, layout.shape, wide.device)
+    for start, stop in chunks(0, layout.numel):
+        units = residual_units(read_run(saved, layout, start, stop, wide.device))
+        boxes = layout.boxes(wide, start, stop)
+        for box, part in zip(boxes, units.split([box.numel() for box in boxes])):
+            narrow = box.to(dtype)
+            box.copy_(torch.where(narrow == box, halves.join(narrow, part.view(box.shape)), box))

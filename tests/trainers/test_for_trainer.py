@@ -1,0 +1,64 @@
+"""`for_trainer`, and switching a run of `Trainer` that another optimizer began."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn.utils import parameters_to_vector
+
+import surestep
+from tests.trainers.recipes import STEPS_PER_EPOCH, TRAINER, new_model, run, trainers_own
+
+ARGS = SimpleNamespace(learning_rate=0.5, adam_beta1=0.25, adam_beta2=0.75, adam_epsilon=0.125)
+ADAMS = {"lr": 0.5, "betas": (0.25, 0.75), "eps": 0.125}
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "keys"),
+    [
+        (surestep.Adam, ["lr", "betas", "eps"]),
+        (surestep.MicroAdam, ["lr", "betas", "eps"]),
+        (surestep.Lion, ["lr", "betas"]),
+        (surestep.SGD, ["lr"]),
+    ],
+)
+def test_each_optimizer_gets_what_it_takes(optimizer, keys):
+    assert surestep.for_trainer(ARGS, optimizer) == (optimizer, {key: ADAMS[key] for key in keys})
+
+
+def test_options_overrule_the_arguments():
+    options = {"betas": (0.5, 0.5), "state_bits": 4}
+    assert surestep.for_trainer(ARGS, **options) == (surestep.AdamW, ADAMS | options)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "match"),
+    [
+        (lambda: surestep.for_trainer(ARGS, torch.optim.AdamW), TypeError, "surestep's optimizer"),
+        (lambda: surestep.for_trainer(ARGS, "adamw"), TypeError, "surestep's optimizer"),
+        (lambda: surestep.for_trainer(surestep.AdamW), TypeError, "TrainingArguments first"),
+        (lambda: surestep.for_trainer(ARGS, optim_bits=8), TypeError, "AdamW.*'optim_bits'"),
+        (lambda: surestep.for_trainer(ARGS, weight_decay=0.1), ValueError, "no effect"),
+    ],
+)
+def test_a_mistake_is_named_at_once(call, error, match):
+    with pytest.raises(error, match=match):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("optim", "bits", "error"),
+    [("adamw_torch", 32, 1e-4), ("adamw_torch_fused", 8, 0.05), ("adamw_bnb_8bit", 8, 0.1)],
+)
+def test_one_line_continues_another_optimizers_run(optim, bits, error, tmp_path, monkeypatch):
+    if "bnb" in optim:
+        pytest.importorskip("bitsandbytes")
+    monkeypatch.chdir(tmp_path)
+    theirs = run(TRAINER, [TRAINER.no_autocast, *trainers_own(optim)])
+    start = type(new_model()).from_pretrained(TRAINER.first_checkpoint)
+    edits = [TRAINER.no_autocast, trainers_own(optim)[1], ("state_bits=8", f"state_bits={bits}")]
+    ours = run(TRAINER, edits, TRAINER.first_checkpoint)
+    assert type(ours.optimizer) is surestep.AdamW
+    assert ours.lrs == theirs.lrs[STEPS_PER_EPOCH:]
+    before, a, b = (parameters_to_vector(m.parameters()) for m in (start, theirs.model, ours.model))
+    assert (b - a).norm() < error * (a - before).norm()
