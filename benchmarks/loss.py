@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.loss_runs import MICRO, SETUPS, TASKS, Task, reference_of, train
+from benchmarks.loss_runs import MICRO, OUR_MUONS, SETUPS, TASKS, Task, reference_of, train
 
 Results = dict[str, Any]
 
@@ -22,7 +22,7 @@ def key(task: str, setup: str, lr: float, seed: int) -> str:
 
 
 def swept(task: Task) -> dict[str, tuple[float, ...]]:
-    return {setup: task.sweeps[reference_of(setup)] for setup in (*task.sweeps, MICRO)}
+    return {setup: task.sweeps[reference_of(setup)] for setup in (*task.sweeps, MICRO, *OUR_MUONS)}
 
 
 def wanted_runs(task: Task) -> Iterator[tuple[str, float, int]]:

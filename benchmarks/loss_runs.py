@@ -1,6 +1,8 @@
 """One training run of the loss benchmark, and the tasks and optimizers that it compares."""
 
+import copy
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -9,11 +11,13 @@ from pydoc_data.topics import topics
 import torch
 from torch import Tensor, nn
 
+import surestep
 from examples.tiny_gpt import CONTEXT, TinyGPT, python_source, sample
 from surestep.cli.contenders import (
     BASELINE,
     LION_PYTORCH,
     PEERS,
+    TORCH_MUON,
     Contender,
     adamw,
     lion,
@@ -27,7 +31,11 @@ _COMPENSATED = Contender("", "surestep:AdamW", {"weight_rounding": "compensated"
 
 REFERENCE, MICRO = "torch, fp32", "surestep MicroAdam, fp32"
 LION, SGD = "lion-pytorch, fp32", "torch SGD, fp32"
-WEIGHT_DECAYS = {REFERENCE: 0.01, LION: 0.1, SGD: 1e-4}
+MUON, OUR_MUONS = (
+    "torch Muon and AdamW, fp32",
+    ("surestep MuonAdamW, fp32", "surestep MuonAdamW 8-bit, bf16"),
+)
+WEIGHT_DECAYS = {REFERENCE: 0.01, LION: 0.1, SGD: 1e-4, MUON: 0.01}
 """For each rule's reference. The others of that rule share its weight decay and its lr."""
 SETUPS = {
     REFERENCE: (BASELINE, FP32),
@@ -48,11 +56,20 @@ SETUPS = {
     "surestep Lion 8-bit, bf16": (lion(8), BF16),
     SGD: (Contender("", "torch.optim:SGD", {"momentum": 0.9}), FP32),
     "surestep SGD 8-bit, bf16": (sgd(8), BF16),
+    MUON: (TORCH_MUON, FP32),
+    OUR_MUONS[0]: (Contender("", "surestep:MuonAdamW"), FP32),
+    OUR_MUONS[1]: (Contender("", "surestep:MuonAdamW", {"state_bits": 8}), BF16),
+    "surestep MuonAdamW 4-bit, bf16": (
+        Contender("", "surestep:MuonAdamW", {"state_bits": 4}),
+        BF16,
+    ),
 }
 """Each optimizer, with the dtype of the weights that it is given."""
 
 
 def reference_of(setup: str) -> str:
+    if "Muon" in setup:
+        return MUON
     return LION if "lion" in setup.lower() else SGD if "SGD" in setup else REFERENCE
 
 
@@ -111,11 +128,12 @@ TASKS = {
         steps=800,
         evaluations=8,
         validation_batches=16,
-        lrs={REFERENCE: 3e-3, LION: 3e-4, SGD: 0.1},
+        lrs={REFERENCE: 3e-3, LION: 3e-4, SGD: 0.1, MUON: 1e-2},
         sweeps={
             REFERENCE: (3e-4, 1e-3, 3e-3, 1e-2),
             LION: (1e-4, 3e-4, 1e-3),
             SGD: (0.03, 0.1, 0.3),
+            MUON: (3e-3, 1e-2, 3e-2),
         },
         seeds=5,
     ),
@@ -128,11 +146,31 @@ TASKS = {
         steps=60,
         evaluations=3,
         validation_batches=16,
-        lrs={REFERENCE: 1e-4, LION: 3e-5, SGD: 3e-3},
-        sweeps={REFERENCE: (3e-5, 1e-4, 3e-4), LION: (1e-5, 3e-5), SGD: (1e-3, 3e-3)},
+        lrs={REFERENCE: 1e-4, LION: 3e-5, SGD: 3e-3, MUON: 1e-4},
+        sweeps={
+            REFERENCE: (3e-5, 1e-4, 3e-4),
+            LION: (1e-5, 3e-5),
+            SGD: (1e-3, 3e-3),
+            MUON: (1e-4, 3e-4, 1e-3),
+        },
         seeds=1,
     ),
 }
+
+
+def _optimizers(setup: str, holder: nn.Module, lr: float) -> list[torch.optim.Optimizer]:
+    contender, options = (
+        SETUPS[setup][0],
+        {"lr": lr, "weight_decay": WEIGHT_DECAYS[reference_of(setup)]},
+    )
+    if setup != MUON:
+        return [contender.build(holder if "MuonAdamW" in setup else holder.parameters(), **options)]
+    # torch's two classes, with the groups that ours has.
+    groups = defaultdict(list)
+    for group in surestep.MuonAdamW(holder, **options).param_groups:
+        groups[group["algorithm"]].append({key: group[key] for key in ("params", "weight_decay")})
+    muon = contender.build(groups["muon"], lr=lr, adjust_lr_fn="match_rms_adamw")
+    return [muon, BASELINE.build(groups["adamw"], lr=lr)]
 
 
 def train(task: Task, setup: str, lr: float, seed: int) -> dict[str, object]:
@@ -141,19 +179,19 @@ def train(task: Task, setup: str, lr: float, seed: int) -> dict[str, object]:
     The forward and backward passes are always fp32, on the optimizer's weights widened, and the
     gradients are rounded to the weights' dtype. So runs differ in the optimizer alone.
     """
-    contender, dtype = SETUPS[setup]
+    dtype = SETUPS[setup][1]
     torch.manual_seed(seed)
     model, (tokens, held_out) = task.model(), task.data()
-    params = list(model.parameters())
-    weights = [nn.Parameter(param.detach().to(dtype)) for param in params]
-    optimizer = contender.build(weights, lr=lr, weight_decay=WEIGHT_DECAYS[reference_of(setup)])
+    holder = copy.deepcopy(model).to(dtype)
+    params, weights = list(model.parameters()), list(holder.parameters())
+    optimizers = _optimizers(setup, holder, lr)
 
     def factor(step: int) -> float:
         return min(
             10 * (step + 1) / task.steps, 0.55 + 0.45 * math.cos(math.pi * step / task.steps)
         )
 
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+    schedules = [torch.optim.lr_scheduler.LambdaLR(each, factor) for each in optimizers]
     fixed, batches = torch.Generator().manual_seed(1000), torch.Generator().manual_seed(seed)
     validation = [
         sample(held_out, task.rows, task.length, fixed) for _ in range(task.validation_batches)
@@ -169,7 +207,7 @@ def train(task: Task, setup: str, lr: float, seed: int) -> dict[str, object]:
             loss = model(sample(tokens, task.rows, task.length, batches))
             for weight, grad in zip(weights, torch.autograd.grad(loss, params)):
                 weight.grad = grad.to(dtype)
-            optimizer.step()
-            schedule.step()
-    size = state_bytes(optimizer) / sum(weight.numel() for weight in weights)
+            for each in [*optimizers, *schedules]:
+                each.step()
+    size = sum(map(state_bytes, optimizers)) / sum(weight.numel() for weight in weights)
     return {"losses": losses, "state_bytes": round(size, 2)}

@@ -114,6 +114,14 @@ def test_loading_a_compensated_checkpoint_for_fp32_weights_warns(compact):
         trained(FP32)[1].load_state_dict(saved)
 
 
+def test_a_cast_to_the_other_16_bit_dtype_warns_and_never_misreads_the_residual():
+    model, optimizer = trained(BF16)
+    cast = copy.deepcopy(model.half()).float().state_dict()
+    with pytest.warns(UserWarning, match="compensation .* is dropped.*bfloat16's"):
+        step_in_place(optimizer)
+    assert_identical(surestep.fp32_state_dict(model, optimizer), cast)
+
+
 def test_another_models_optimizer_is_refused():
     optimizer = trained(BF16)[1]
     with refused(optimizer, ValueError, "none of this model's parameters"):

@@ -25,6 +25,7 @@ def test_both_parts_run_and_the_report_is_whole(tmp_path):
         "training": {"validation_loss", "tokens_per_s", "peak_mb"},
         "host": {"host_ms"},
         "in_backward": {"in_backward_ms", "over_ordinary"},
+        "muon": {"step_ms"},
         "peers": {"optimizer"},
         "sweep": {"warps", "device_ms"},
     }

@@ -1,6 +1,7 @@
 """Each private name of torch's still does what surestep relies on."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -68,3 +69,13 @@ def test_the_settings_for_blocks_nest_and_restore_what_they_found():
                 assert config.cache_size_limit == config.accumulated_cache_size_limit == 2**30
                 assert not config.skip_nnmodule_hook_guards
             assert config.cache_size_limit == limit
+
+
+def test_callers_are_told_by_their_module():
+    assert private.is_called_by(__name__, "no.such.module") == (__name__ in sys.modules)
+    assert not private.is_called_by("json")
+
+
+def test_bf16_products_are_chosen_only_where_the_cpu_has_them():
+    flags = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else "avx512_bf16"
+    assert private.cpu_multiplies_bfloat16() <= ("avx512_bf16" in flags)

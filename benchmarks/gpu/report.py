@@ -30,8 +30,9 @@ SECTIONS = {
     "training": (training.runs, 120),
     "host": (steps.host, 30),
     "in_backward": (steps.in_backward, 25),
-    "peers": (steps.peers, 80),
-    "sweep": (steps.sweep, 95),
+    "muon": (steps.muon, 45),
+    "peers": (steps.peers, 55),
+    "sweep": (steps.sweep, 75),
 }
 """Most important first, each with its seconds. What one does not use goes to the next."""
 

@@ -15,7 +15,7 @@ import surestep
 from surestep import backends
 from surestep.cli import contenders, floor, timing
 from surestep.cli.contenders import BASELINE, Contender
-from surestep.cli.workloads import WORKLOADS, Workload
+from surestep.cli.workloads import WORKLOADS, Workload, hidden_matrices
 
 Row = dict[str, Any]
 Case = tuple[Row, Callable[[], Row]]
@@ -122,12 +122,29 @@ def ours(device: torch.device) -> Iterator[Case]:
 
 
 def peers(device: torch.device) -> Iterator[Case]:
-    # DeepSpeed's optimizer is for the CPU. torchao compiles for each shape, too slowly to rehearse.
-    left_out = "torchao" if is_rehearsal(device) else "deepspeed"
+    # DeepSpeed's optimizer is for the CPU. torchao compiles for each shape, so it comes last.
+    left_out = ("deepspeed", "torchao" if is_rehearsal(device) else None)
     known = (*contenders.PEERS, contenders.LION_PYTORCH, contenders.TORCH_DEFAULT)
-    present = [peer for peer in known if peer.is_installed and peer.package != left_out]
+    present = [peer for peer in known if peer.is_installed and peer.package not in left_out]
     entrants = _each(dict.fromkeys((BF16, FP32), present))
+    entrants.sort(key=lambda entrant: entrant[0].package == "torchao")
     return _cases(_device_times, entrants, _large(device), device)
+
+
+def _muon_times(
+    contender: Contender, workload: Workload, dtype: torch.dtype, device: torch.device
+) -> Row:
+    params, rivals = workload.parameters(dtype, device), [contender, contenders.TORCH_MUON]
+    steps = {c.name: _warm(c, workload, params).step for c in rivals if c.is_installed}
+    own, *theirs = timing.interleave(steps, _rounds(device), device).values()
+    ratios = {"over_torch_muon": round(timing.ratio(own, theirs[0]), 3)} if theirs else {}
+    return {"tensors": len(params), "step_ms": _milliseconds(own), **ratios}
+
+
+def muon(device: torch.device) -> Iterator[Case]:
+    large = replace(workload := _large(device), shapes=hidden_matrices(workload.shapes))
+    for workload in [large] if is_rehearsal(device) else [large, WORKLOADS["muon"]]:
+        yield from _cases(_muon_times, _each(contenders.MUON), workload, device)
 
 
 def _host_times(

@@ -14,6 +14,7 @@ from examples.tiny_gpt import TinyGPT, python_source, sample
 from surestep.cli import timing
 from surestep.cli.contenders import BASELINE, MICRO_ADAM, Contender, adamw, lion, sgd
 
+MUON_ADAMW_8 = Contender("surestep MuonAdamW 8-bit", "surestep:MuonAdamW", {"state_bits": 8})
 _RUNS = [
     (BASELINE, FP32, 3e-4),
     *((adamw(bits), BF16, 3e-4) for bits in (16, 8, 4)),
@@ -22,6 +23,7 @@ _RUNS = [
     (MICRO_ADAM, FP32, 1e-4),
     (lion(8), BF16, 3e-5),
     (sgd(8), BF16, 1e-2),
+    (MUON_ADAMW_8, BF16, 3e-4),
 ]
 """Each optimizer, with the dtype of its weights and an lr that is usual for it, and not tuned."""
 _SIZES, _REHEARSAL = (896, 13, 16, 512, 150), (64, 1, 2, 16, 5)
@@ -36,7 +38,7 @@ def _train(
     torch.manual_seed(0)
     with device:
         model = TinyGPT(width, layers, heads=width // 64, context=context).to(dtype)
-    optimizer = contender.build(model.parameters(), lr=lr)
+    optimizer = contender.build(model if contender is MUON_ADAMW_8 else model.parameters(), lr=lr)
     if in_backward:
         surestep.step_in_backward(optimizer)
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -74,6 +76,7 @@ def _with_peak(run: partial[Row], device: torch.device) -> Row:
     if is_rehearsal(device):
         peak = resident.peak_bytes(lambda: row.update(run()))
     else:
+        torch.cuda.init()
         torch.cuda.reset_peak_memory_stats(device)
         row, peak = run(), torch.cuda.max_memory_allocated(device)
     return row | {"peak_mb": round(peak / 1e6)}

@@ -8,6 +8,8 @@ from surestep.optimizers.adam import Adam, AdamW
 from surestep.optimizers.in_backward import step_in_backward
 from surestep.optimizers.lion import Lion
 from surestep.optimizers.micro_adam import MicroAdam
+from surestep.optimizers.muon import Muon
+from surestep.optimizers.muon_adamw import MuonAdamW
 from surestep.optimizers.sgd import SGD
 from surestep.planning.planner import FallbackWarning
 from surestep.report import describe
@@ -21,6 +23,8 @@ __all__ = [
     "FallbackWarning",
     "Lion",
     "MicroAdam",
+    "Muon",
+    "MuonAdamW",
     "compile_blocks",
     "describe",
     "for_trainer",

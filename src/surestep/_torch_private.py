@@ -91,7 +91,13 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
 
 
 def backward_pass() -> int | None:
-    """Return a number that identifies the backward pass that this thread is running, if any."""
+    """Return a number that identifies the backward pass that this thread is running, if any.
+
+    One that is compiled counts as none, since it would not call back at its end.
+    """
+    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+    if getattr(compiled, "in_compiled_autograd_region", False):
+        return None
     number: int = torch._C._current_graph_task_id()
     return None if number == -1 else number
 
@@ -111,6 +117,11 @@ def is_fsdp1_shard(param: Tensor) -> bool:
     return bool(getattr(param, "_fsdp_flattened", False))
 
 
+_DEEPSPEED_PARTITIONERS = [
+    f"deepspeed.runtime.{name}" for name in ("zero.stage_1_and_2", "zero.stage3", "bf16_optimizer")
+]
+
+
 def is_called_by(*modules: str) -> bool:
     """Say whether code of one of these modules is among the callers."""
     if sys.modules.keys().isdisjoint(modules):
@@ -122,6 +133,18 @@ def is_called_by(*modules: str) -> bool:
 def is_called_by_zero() -> bool:
     """Say whether ZeroRedundancyOptimizer is among the callers. It tells its optimizer nothing."""
     return is_called_by("torch.distributed.optim.zero_redundancy_optimizer")
+
+
+def is_called_by_deepspeed() -> bool:
+    """Say whether one of DeepSpeed's optimizers that step on flat partitions is a caller."""
+    return is_called_by(*_DEEPSPEED_PARTITIONERS)
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    """Say whether matrix products are faster in bf16. Elsewhere torch emulates them, slowly."""
+    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    has_instructions = has_instructions and torch.backends.mkldnn.is_available()
+    return bool(has_instructions and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def fsdp1_hides_parameters(module: torch.nn.Module) -> bool:

@@ -72,7 +72,8 @@ def _widened(value: Tensor, entry: Entry) -> Tensor:
     if RESIDUAL in entry:
         weight = shards.local(value)
         entry = entry | {RESIDUAL: shards.local(entry[RESIDUAL])}
-        parameters.warn_of_lost_residual(entry, weight)
         if counted := residual.counted_dtype(entry, weight):
             residual.add_to(shards.local(copy), entry, counted)
+        else:
+            parameters.warn_of_lost_residual(entry, weight)
     return copy

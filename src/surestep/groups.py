@@ -11,7 +11,7 @@ from surestep.optimizers.options import Group, Options
 from surestep.rules.declarations import WEIGHT_DECAY
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-_MATRIX_LAYERS = (
+MATRIX_LAYERS = (
     *_EMBEDDINGS,
     nn.Linear,
     nn.Conv1d,
@@ -116,7 +116,7 @@ def _is_bias_or_norm(module: nn.Module, attribute: str) -> bool:
 
 def _decays(name: str, param: Tensor, uses: _Uses, shapes: dict[Tensor, tuple[int, ...]]) -> bool:
     # The shape is asked last, since lazy modules and FSDP1 hide it.
-    if _is_weight_of(_MATRIX_LAYERS, uses):
+    if _is_weight_of(MATRIX_LAYERS, uses):
         return True
     if any(_is_bias_or_norm(*use) for use in uses):
         return False

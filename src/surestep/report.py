@@ -1,7 +1,7 @@
 """`describe`: what an optimizer stores for each parameter, and which backend updates it."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.optim import Optimizer
@@ -29,6 +29,8 @@ class ParameterReport:
     backend: str
     note: str
     """Why the backend is not the fast one, or the format not the one asked for."""
+    algorithm: str | None = None
+    """Under `MuonAdamW`: "muon" or "adamw"."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,13 +49,16 @@ class Report:
         return sum(row.state_bytes for row in self.parameters)
 
     def __repr__(self) -> str:
-        rows = [("parameter", "shape", "dtype", "device", "format", "state bytes", "backend", "")]
+        headings = "parameter", "shape", "dtype", "device", "format", "state bytes", "backend", ""
+        rows: list[tuple[str, ...]] = [headings]
         totals: dict[str, int] = defaultdict(int)
         for row in self.parameters:
             shape, dtype = "x".join(map(str, row.shape)), str(row.dtype).removeprefix("torch.")
             place, size = str(row.device), f"{row.state_bytes:,}"
             rows.append((row.name, shape, dtype, place, row.format, size, row.backend, row.note))
             totals[row.format] += row.state_bytes
+        if any(algorithms := [row.algorithm or "" for row in self.parameters]):
+            rows = [(r[0], name, *r[1:]) for r, name in zip(rows, ["algorithm", *algorithms])]
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = [
             "  ".join(
@@ -90,11 +95,12 @@ def describe(optimizer: Optimizer) -> Report:
         groups = [g | {"params": p, "param_names": ()} for g, p in zip(groups, partitions)]
     bits, keeper = [each.options.state_bits for each in settings], optimizer._keeper
     with torch.no_grad():
-        rows = tuple(
-            _row(request, optimizer.state.get(request.param, {}), keeper, bits[request.group])
-            for request in optimizer._requests(groups, settings)
-        )
-    return Report(type(optimizer).__name__, rows)
+        requests = optimizer._requests(groups, settings)
+        rows = [_row(r, optimizer.state.get(r.param, {}), keeper, bits[r.group]) for r in requests]
+    if "algorithm" in optimizer.defaults:
+        names = [groups[request.group]["algorithm"] for request in requests]
+        rows = [replace(row, algorithm=name) for row, name in zip(rows, names)]
+    return Report(type(optimizer).__name__, tuple(rows))
 
 
 def _row(
@@ -121,8 +127,8 @@ def _row(
         return ParameterReport(*facts, form.name, form.nbytes(layout), "none", str(error))
     if route.choice.kernel is None:
         notes.append(route.choice.reason or "backend='portable' was asked for")
-    elif route.stages_weight or route.stages_grad:
-        which = "weight" if route.stages_weight else "gradient"
+    elif (last := route.then or route).stages_weight or route.stages_grad:
+        which = "weight" if last.stages_weight else "gradient"
         notes.append(f"the {which}'s strides need a copy through scratch")
     return ParameterReport(
         *facts, form.name, form.nbytes(layout), route.choice.name, "; ".join(notes)

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -37,6 +38,17 @@ def test_the_table_names_every_format(capsys, monkeypatch):
     output = capsys.readouterr().out
     for name in ("32-bit", "16-bit", "8-bit", "4-bit", "MicroAdam", "Lion 4-bit", "SGD 32-bit"):
         assert f"surestep {name}" in output
+
+
+def test_muon_is_timed_on_matrices_beside_torchs(capsys, monkeypatch):
+    assert sum(map(math.prod, WORKLOADS["muon"].shapes)) == 6 * 12 * 768**2
+    monkeypatch.setitem(WORKLOADS, "muon", replace(WORKLOADS["muon"], shapes=[(64, 64)]))
+    assert main(["bench", "--workload=muon", "--rounds=1", "--device=cpu", "--json"]) == 0
+    rows = {
+        row["optimizer"]: row for row in json.loads(capsys.readouterr().out)["results"][0]["rows"]
+    }
+    assert rows["surestep Muon 8-bit"]["state_bytes_per_parameter"] < 1.02
+    assert bool(rows["surestep Muon 8-bit"]["over_reference"]) == hasattr(torch.optim, "Muon")
 
 
 @pytest.mark.parametrize("contender", [contenders.TORCH_DEFAULT, contenders.adamw(32)])

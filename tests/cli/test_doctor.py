@@ -56,7 +56,7 @@ def test_the_cases_reach_every_format_with_every_dtype_and_rounding():
     for case in CASES:
         reached.setdefault((case.optimizer, case.state), set()).update((case.dtype, case.rounding))
     narrow = {"fp32", "bf16", "fp16", "stochastic", "compensated", "nearest"}
-    for name in ("Adam", "AdamW", "Lion", "SGD"):
+    for name in ("Adam", "AdamW", "Lion", "Muon", "SGD"):
         assert "fp64" in reached[name, "64-bit"]
         assert all(reached[name, f"{bits}-bit"] >= narrow for bits in (32, 16, 8, 4))
     assert reached["MicroAdam", "window"] >= narrow

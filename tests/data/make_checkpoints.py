@@ -44,6 +44,8 @@ FORMATS = {
     "sgd": ("SGD", BF16, SMALL, False, {}),
     "sgd-16-compensated": ("SGD", BF16, SMALL, False, {"momentum": 0.5, **COMPENSATED}),
     "sgd-4": ("SGD", FP32, CODED, False, {"momentum": 0.5, "dampening": 0.5, "state_bits": 4}),
+    "muon-32": ("Muon", FP32, SMALL, False, {}),
+    "muon-8-compensated": ("Muon", BF16, CODED, True, {"state_bits": 8, **COMPENSATED}),
     "micro": ("MicroAdam", FP32, SPARSE, False, {}),
     "micro-transposed": ("MicroAdam", FP32, SPARSE, True, {"m": 3, "alpha": 0.25}),
     "micro-compensated": ("MicroAdam", BF16, SPARSE, False, {"m": 3, **COMPENSATED}),
@@ -65,11 +67,12 @@ def build(name, **more):
         return values.to(dtype)
 
     weight = random(shape[::-1]).permute(*range(len(shape))[::-1]) if is_reversed else random(shape)
+    bias = random((7, 3) if kind == "Muon" else 7)
     # Away from zero, where a difference of one rounding would be many places of the result.
-    params = [Parameter(value / 8 + 2 * value.sgn()) for value in (weight, random(7))]
+    params = [Parameter(value / 8 + 2 * value.sgn()) for value in (weight, bias)]
     hyper = {"lr": 0.125, "betas": (0.75, 0.875), "eps": 1e-3, "weight_decay": 0.125}
-    # Lion and SGD take longer steps, which must not bring a weight near zero.
-    hyper = {"lr": 0.03125, "weight_decay": 0.125} if kind in ("Lion", "SGD") else hyper
+    # Lion, SGD and Muon take longer steps, which must not bring a weight near zero.
+    hyper = {"lr": 0.03125, "weight_decay": 0.125} if kind in ("Lion", "SGD", "Muon") else hyper
     return getattr(surestep, kind)(params, backend="portable", **(hyper | options | more)), random
 
 

@@ -180,6 +180,12 @@ def test_a_checkpoint_from_before_the_first_step_loads(peer):
     assert next_steps(old, switched(peer, old), 1) < 1e-3
 
 
+@pytest.mark.parametrize(("peer", "flag"), [("bnb-sgd32", "nesterov"), ("bnb-adamw32", "amsgrad")])
+def test_a_flag_that_had_no_effect_there_has_none_after_the_switch(peer, flag):
+    old = trained(peer)
+    assert next_steps(old, switched(peer, old, **PEERS[peer][2], **{flag: True}), 1) < 1e-3
+
+
 def test_bf16_weights_keep_the_precision_of_their_state():
     old = trained("bnb-adamw32", clones(weights(), BF16))
     new = switched("bnb-adamw32", old, state_bits=32)

@@ -13,12 +13,14 @@ from torch.utils.checkpoint import checkpoint
 
 import surestep
 from surestep.optimizers import buckets
+from surestep.planning.batches import DirectBatch
 from tests.support import (
     LLVM,
     QUICK_PAIRS,
     Setup,
     all_params,
     assert_identical,
+    needs_torch,
     refused,
     run_python,
     snapshot,
@@ -138,7 +140,7 @@ def test_a_refused_bucket_changes_nothing_and_keeps_its_gradients():
 
 
 def test_a_bucket_is_applied_on_the_stream_of_its_gradients(monkeypatch):
-    events, current = [], ["main"]
+    events, current, recorded = [], ["main"], []
 
     @dataclass(frozen=True)
     class Stream:
@@ -158,11 +160,13 @@ def test_a_bucket_is_applied_on_the_stream_of_its_gradients(monkeypatch):
         buckets, "current_stream", lambda _: Stream(current.pop() if current else "main")
     )
     monkeypatch.setattr(torch.cuda, "stream", switch)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, s: recorded.append(s.name))
     optimizer = surestep.AdamW(params := [nn.Parameter(torch.ones(3)) for _ in range(3)])
     surestep.step_in_backward(optimizer)
     current += ["side", "side"]
     torch.cat(params).sum().backward()
     assert events == ["0 updated, go to side", "2 updated", "main waits for side"]
+    assert recorded == ["side", "side", "main"]
     assert len(optimizer.state) == 3
 
 
@@ -442,3 +446,42 @@ def test_a_model_that_holds_its_handle_is_copied_without_the_mode_and_is_freed()
     gc.collect()
     gc.collect()
     assert weight() is None
+
+
+def test_a_failure_inside_a_bucket_updates_no_weight_twice(monkeypatch):
+    params = [nn.Parameter(torch.ones(3, dtype=dtype)) for dtype in (torch.float32, torch.float64)]
+    surestep.step_in_backward(optimizer := surestep.SGD(params, lr=0.25))
+    run, calls = DirectBatch.run, []
+
+    def failing_once(*arguments):
+        calls.append(None)
+        if len(calls) == 2:
+            raise MemoryError
+        run(*arguments)
+
+    monkeypatch.setattr(DirectBatch, "run", failing_once)
+    with pytest.raises(MemoryError):
+        sum(param.sum() for param in params).backward()
+    optimizer.step()
+    assert [(p[0].item(), optimizer.state[p]["step"].item()) for p in params] == [(0.75, 1)] * 2
+
+
+def test_no_gradient_of_a_failed_pass_comes_back_after_zero_grad():
+    early, late = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
+    handle = surestep.step_in_backward(optimizer := surestep.SGD([early, late], lr=0.25))
+    (hidden := early * 2).register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (hidden * late).sum().backward()
+    optimizer.zero_grad()
+    handle.remove()
+    assert (early.grad, late.grad, early[0].item(), late[0].item()) == (None, None, 1, 0.5)
+
+
+@needs_torch("2.6")
+def test_a_compiled_backward_pass_has_updated_the_weights_when_it_ends():
+    param = nn.Parameter(torch.ones(3))
+    surestep.step_in_backward(optimizer := surestep.SGD([param], lr=0.25))
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        param.sum().backward()
+    assert param[0].item() == 0.75
+    optimizer.step()

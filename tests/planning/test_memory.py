@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import Parameter
 
+import surestep
 from benchmarks.resident import STATUS, peak_bytes, resident_bytes
 from tests.support import LLVM, PORTABLE, run_python, train
 
@@ -25,6 +26,15 @@ def test_a_step_has_no_full_size_temporary(setup, target, staged):
     optimizer = setup.build([param], target)
     assert extra_megabytes(optimizer.step) < 32
     assert extra_megabytes(optimizer.step) < 32
+
+
+@pytest.mark.parametrize("shapes", [[(512, 2048)] * 80, [(900, 96, 1024)]], ids=["many", "stacked"])
+def test_muons_scratch_is_bounded_for_a_model_larger_than_it(shapes):
+    params = [Parameter(torch.ones(shape, dtype=torch.bfloat16)) for shape in shapes]
+    for param in params:
+        param.grad = param.detach()
+    optimizer = surestep.Muon(params, matrices="stacked", state_bits=4, ns_steps=0)
+    assert extra_megabytes(optimizer.step) < 128
 
 
 def test_saving_and_loading_have_no_full_size_temporary(setup):

@@ -95,6 +95,7 @@ OPTIMIZERS = {
     ],
     "micro": [_NO_BITS, ("surestep.AdamW", "surestep.MicroAdam"), ("2e-3", str(LRS["micro"]))],
 }
+MUON = ("surestep.AdamW", "surestep.MuonAdamW")
 _FOR_TRAINER = "surestep.for_trainer(args, surestep.AdamW, state_bits=8)"
 
 

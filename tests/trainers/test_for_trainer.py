@@ -1,5 +1,6 @@
 """`for_trainer`, and switching a run of `Trainer` that another optimizer began."""
 
+import copy
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +8,16 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import surestep
-from tests.trainers.recipes import STEPS_PER_EPOCH, TRAINER, new_model, run, trainers_own
+from tests.support import assert_identical
+from tests.trainers.recipes import (
+    MUON,
+    STEPS_PER_EPOCH,
+    TRAINER,
+    loss_of,
+    new_model,
+    run,
+    trainers_own,
+)
 
 ARGS = SimpleNamespace(learning_rate=0.5, adam_beta1=0.25, adam_beta2=0.75, adam_epsilon=0.125)
 ADAMS = {"lr": 0.5, "betas": (0.25, 0.75), "eps": 0.125}
@@ -31,6 +41,18 @@ def test_options_overrule_the_arguments():
     assert surestep.for_trainer(ARGS, **options) == (surestep.AdamW, ADAMS | options)
 
 
+def test_the_arguments_are_read_when_the_optimizer_is_built():
+    _, keywords = surestep.for_trainer(args := copy.copy(ARGS))
+    args.learning_rate = 0.25
+    assert keywords["lr"] == 0.25
+
+
+def test_groups_of_ones_own_get_the_arguments_decay():
+    args = SimpleNamespace(**vars(ARGS), weight_decay=0.0)
+    kind, keywords = surestep.for_trainer(args, params=[torch.ones(1)])
+    assert kind(keywords.pop("params"), **keywords).param_groups[0]["weight_decay"] == 0
+
+
 @pytest.mark.parametrize(
     ("call", "error", "match"),
     [
@@ -39,6 +61,7 @@ def test_options_overrule_the_arguments():
         (lambda: surestep.for_trainer(surestep.AdamW), TypeError, "TrainingArguments first"),
         (lambda: surestep.for_trainer(ARGS, optim_bits=8), TypeError, "AdamW.*'optim_bits'"),
         (lambda: surestep.for_trainer(ARGS, weight_decay=0.1), ValueError, "no effect"),
+        (lambda: surestep.for_trainer(ARGS, state_bits="8"), ValueError, "Invalid state_bits"),
     ],
 )
 def test_a_mistake_is_named_at_once(call, error, match):
@@ -52,7 +75,9 @@ def test_a_mistake_is_named_at_once(call, error, match):
 )
 def test_one_line_continues_another_optimizers_run(optim, bits, error, tmp_path, monkeypatch):
     if "bnb" in optim:
-        pytest.importorskip("bitsandbytes")
+        # Trainer leaves overrides in this singleton, by ids that later parameters may get.
+        manager = pytest.importorskip("bitsandbytes.optim").GlobalOptimManager
+        monkeypatch.setattr(manager, "_instance", None)
     monkeypatch.chdir(tmp_path)
     theirs = run(TRAINER, [TRAINER.no_autocast, *trainers_own(optim)])
     start = type(new_model()).from_pretrained(TRAINER.first_checkpoint)
@@ -62,3 +87,15 @@ def test_one_line_continues_another_optimizers_run(optim, bits, error, tmp_path,
     assert ours.lrs == theirs.lrs[STEPS_PER_EPOCH:]
     before, a, b = (parameters_to_vector(m.parameters()) for m in (start, theirs.model, ours.model))
     assert (b - a).norm() < error * (a - before).norm()
+
+
+def test_muon_adamw_trains_and_resumes_with_the_trainers_arguments(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    edits = [MUON, ("weight_decay=0.1", "weight_decay=0.25")]
+    unbroken, resumed = run(TRAINER, edits), run(TRAINER, edits, TRAINER.first_checkpoint)
+    groups = [
+        (g["algorithm"], g["initial_lr"], g["weight_decay"]) for g in resumed.optimizer.param_groups
+    ]
+    assert groups == [("muon", 2e-3, 0.25), ("adamw", 2e-3, 0.25), ("adamw", 2e-3, 0)]
+    assert loss_of(unbroken.model) < loss_of(new_model()) - 0.1
+    assert_identical(resumed.weights, unbroken.weights)

@@ -93,8 +93,8 @@ def assert_trained(weights):
     assert loss_of(model) < loss_of(new_model()) - 0.1
 
 
-def train_and_resume(recipe, wrapper, compact):
-    edits = [COMPACT] if compact else []
+def train_and_resume(recipe, wrapper, compact, *edits):
+    edits = [*edits, COMPACT] if compact else edits
     unbroken = run_wrapped(recipe, wrapper, edits)
     assert shards.is_dtensor(next(unbroken.model.parameters())) == (wrapper != "ddp")
     assert "8-bit" in {row.format for row in surestep.describe(unbroken.optimizer).parameters}
@@ -111,6 +111,10 @@ def train_and_resume(recipe, wrapper, compact):
 )
 def test_a_trainer_trains_and_resumes_bit_for_bit(on_two_ranks, case):
     on_two_ranks(train_and_resume, *case.values())
+
+
+def test_muon_adamw_trains_and_resumes_in_the_trainer_under_fsdp2(on_two_ranks):
+    on_two_ranks(train_and_resume, TRAINER, "fsdp2", True, recipes.MUON)
 
 
 def run_zero(stage, edits, checkpoint=None, recipe=DEEPSPEED, model=None):
@@ -183,6 +187,7 @@ def zero_refuses(stage):
     in_backward = "surestep.step_in_backward({})\n"
     cases = [
         (("state_bits=8", "max_grad_norm=1.0"), "set gradient_clipping"),
+        (("surestep.AdamW(groups", "surestep.MuonAdamW(model"), "ZeRO, which flattens"),
         (("scheduler = ", in_backward.format("optimizer") + "scheduler = "), "under DeepSpeed"),
         (("done = 0", in_backward.format("engine") + "done = 0"), "under DeepSpeed"),
         (("done = 0", "surestep.fp32_state_dict(model, engine)\ndone = 0"), "zero_to_fp32"),

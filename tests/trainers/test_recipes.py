@@ -1,6 +1,7 @@
 """The recipes of docs/trainers.md, in the real trainers."""
 
 import ast
+import copy
 import math
 import pkgutil
 import re
@@ -238,6 +239,23 @@ def test_accumulation_that_lightning_starts_later_is_refused_before_that_step():
         run(LIGHTNING, [*edits, ("callbacks=[", later)], model=model)
     saved = torch.load(LIGHTNING.first_checkpoint)["state_dict"]
     assert_identical(model.state_dict(), {k.removeprefix("model."): v for k, v in saved.items()})
+
+
+def test_a_second_trainer_of_the_same_optimizer_is_checked_too():
+    second = (
+        "args.gradient_accumulation_steps = 2\n"
+        "ended = copy.deepcopy(model.state_dict())\n"
+        "with pytest.raises(ValueError, match='gradient_accumulation_steps=1'):\n"
+        "    Trainer(model, args, train_dataset=dataset, optimizers=(first, None)).train()\n"
+    )
+    edits = [
+        no_accumulation(TRAINER),
+        NO_CLIPPING[TRAINER],
+        IN_BACKWARD[TRAINER],
+        ("  # such as", f"\nfirst, args = trainer.optimizer.optimizer, copy.copy(args)\n{second}#"),
+    ]
+    result = run(TRAINER, edits, copy=copy, pytest=pytest)
+    assert_identical(result.weights, result.names["ended"])
 
 
 def test_accelerate_may_accumulate_if_the_loop_pauses():

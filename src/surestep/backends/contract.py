@@ -103,6 +103,13 @@ class Hyper:
         values[:, GRAD_SCALE] = scale.item()
         return Hyper(values, self.remote, self.uploads)
 
+    def narrowed(self, width: int) -> "Hyper":
+        """Return the first columns, for a rule that has only those."""
+        if width == self.values.shape[1]:
+            return self
+        remote = {cell: tensor for cell, tensor in self.remote.items() if cell[1] < width}
+        return Hyper(self.values[:, :width].copy(), remote, self.uploads.setdefault((width,), {}))
+
     @cached_property
     def on_host(self) -> NDArray[np.float64]:
         if not self.remote:

@@ -36,7 +36,7 @@ class Row:
     state_bytes_per_parameter: float | None = None
     first_step_s: float | None = None
     over_reference: float | None = None
-    """For Lion and SGD: the time over lion-pytorch's, or over torch's fused SGD's."""
+    """For Lion, SGD and Muon: the time over lion-pytorch's, or over torch's own class's."""
     error: str | None = None
 
 
@@ -65,7 +65,7 @@ def _device(text: str) -> torch.device:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--workload", action="append", choices=WORKLOADS, help="repeatable; default: the first five"
+        "--workload", action="append", choices=WORKLOADS, help="repeatable; default: the first six"
     )
     parser.add_argument("--device", type=_device, help="default: cuda if there is one, else cpu")
     parser.add_argument("--rounds", type=_positive, default=31, help="default: %(default)s")
@@ -73,6 +73,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _field(workload: Workload, dtype: torch.dtype, peers: bool) -> list[Contender]:
+    if workload.for_muon:
+        # torch's goes first, since what takes much longer than the first runs in few rounds.
+        entrants = [contenders.TORCH_MUON, *contenders.MUON[dtype], BASELINE]
+        return [each for each in entrants if each.is_installed]
     ours = contenders.OURS[dtype][: None if workload.all_formats else 1]
     if workload.sharded:
         return [BASELINE, *ours, contenders.PLAIN]
@@ -111,7 +115,7 @@ def measure(
             optimizer = contender.build(workload.groups(given))
             step = contender.stepper(optimizer, workload.max_grad_norm)
             row.first_step_s = timing.seconds(step, device)
-            for _ in range(_WARM_STEPS if contender.package == "surestep" else 1):
+            for _ in range(_WARM_STEPS if contender is contenders.MICRO_ADAM else 1):
                 step()
         except Exception as error:  # Peers, and older torch, lack many devices and dtypes.
             if contender.package == "surestep":
@@ -157,7 +161,7 @@ def _table(result: Result) -> Table:
         caption="\n".join(
             [
                 f"floor: the row's bytes at the streaming loop's {result.stream_gb_per_s:.1f} GB/s",
-                "same rule: Lion over lion-pytorch, and SGD over torch's fused SGD",
+                "same rule: Lion over lion-pytorch, SGD over torch's fused SGD, Muon over torch's",
                 *(f"{row.optimizer} failed with {row.error}" for row in result.rows if row.error),
             ]
         ),

@@ -14,6 +14,7 @@ from surestep.backends import comparison, self_check
 from surestep.optimizers.base import FusedOptimizer
 from surestep.optimizers.elementwise import ElementwiseOptimizer
 from surestep.state.coded import stored_tensors
+from surestep.state.formats import RESIDUAL
 
 Status = Literal["ok", "fallback", "unsupported", "mismatch", "error"]
 FAILURES: tuple[Status, ...] = ("mismatch", "error")
@@ -28,6 +29,10 @@ _DTYPES = {
     "fp16": torch.float16,
 }
 _ROUNDINGS = ("stochastic", "compensated", "nearest")
+# Muon's products may be in bf16, so its weights are compared by the length of the step. These
+# options make that about 0.5 an element, far above a 16-bit weight's rounding.
+_LONG_STEPS = {"lr": 2.5, "weight_decay": 0.125, "adjust_lr_fn": "match_rms_adamw"}
+_MUON_ERROR = 0.05
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,7 @@ class Case:
         for declared, value in comparison.probe_values(self.kind._rule_type).items():
             key = declared.key
             group[key] = value if declared.index is None else (*group.get(key, ()), value)
+        group |= _LONG_STEPS if self.kind is surestep.Muon else {}
         rounding = {"weight_rounding": self.rounding} if self.rounding else {}
         optimizer: Optimizer = self.kind(
             [{"params": [weight], **group, **self.options, **rounding}], backend=backend
@@ -100,7 +106,8 @@ def cases() -> list[Case]:
     """Return the cases of every optimizer that the package exports."""
     public = [getattr(surestep, name) for name in sorted(surestep.__all__)]
     kinds = [each for each in public if isinstance(each, type) and issubclass(each, FusedOptimizer)]
-    return [case for kind in kinds for case in cases_of(kind)]
+    # MuonAdamW has no kernels but Muon's and AdamW's.
+    return [case for kind in kinds if not kind._takes_model for case in cases_of(kind)]
 
 
 def _step_both(case: Case, device: torch.device) -> tuple[Optimizer, Optimizer]:
@@ -144,7 +151,13 @@ def _judge(case: Case, device: torch.device) -> Check:
         return case.result("mismatch", detail=f"its first-use check failed: {row.note}", **choice)
     # Not by the weight's dtype: MicroAdam works out its direction in fp32, even for fp64 weights.
     precision = torch.float64 if case.state == "64-bit" else torch.float32
-    if found := comparison.first_difference(_tensors(tried), _tensors(reference), precision):
+    actual, expected = _tensors(tried), _tensors(reference)
+    if case.kind is surestep.Muon:
+        expected.pop(RESIDUAL, None)
+        error = actual["weight"].detach().cpu().double() - expected.pop("weight").detach().double()
+        if not (size := error.square().mean().sqrt()) < _MUON_ERROR:
+            return case.result("mismatch", detail=f"the weights are off by {size:.2g}", **choice)
+    if found := comparison.first_difference(actual, expected, precision):
         return case.result("mismatch", detail=found, **choice)
     return case.result("fallback" if fell_back else "ok", **choice)
 

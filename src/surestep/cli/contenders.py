@@ -28,6 +28,8 @@ class Contender:
 
     @property
     def is_installed(self) -> bool:
+        if self.package == "torch":
+            return hasattr(torch.optim, self.path.partition(":")[2])
         return importlib.util.find_spec(self.package) is not None
 
     def build(self, params: Any, **options: Any) -> Optimizer:
@@ -90,6 +92,19 @@ LION_AND_SGD = {
     torch.float32: (lion(32), lion(8), sgd(32), sgd(8)),
     torch.bfloat16: (lion(16), lion(8), lion(4), sgd(16), sgd(8), sgd(4)),
 }
+
+
+TORCH_MUON = Contender("torch Muon", "torch.optim:Muon")
+
+
+def muon(bits: int) -> Contender:
+    options = {"state_bits": bits}
+    return Contender(
+        f"surestep Muon {bits}-bit", "surestep:Muon", options, reference=TORCH_MUON.name
+    )
+
+
+MUON = {torch.float32: (muon(32), muon(8)), torch.bfloat16: (muon(16), muon(8))}
 
 
 def _bytes_of(value: object) -> int:

@@ -17,6 +17,12 @@ def _gpt2(layers: int, width: int) -> list[Shape]:
     return [(50257, width), (1024, width), *(norm + attention + norm + mlp) * layers, *norm]
 
 
+def hidden_matrices(shapes: list[Shape]) -> list[Shape]:
+    """Return a GPT's matrices, less the two embeddings."""
+    matrices: list[Shape] = [shape for shape in shapes if len(shape) == 2]
+    return matrices[2:] or matrices
+
+
 def _resnet50() -> list[Shape]:
     convolutions, channels = [(64, 3, 7, 7)], 64
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
@@ -61,6 +67,7 @@ class Workload:
     sharded: bool = False
     """Whether the parameters are FSDP2's DTensors. A step makes no collective, so one rank does."""
     max_grad_norm: float | None = None
+    for_muon: bool = False
 
     def parameters(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
         generator = torch.Generator(device).manual_seed(0)
@@ -90,6 +97,12 @@ WORKLOADS = {
     "lora-groups": Workload("the same in 224 groups with tensor lrs", _LORA, group_size=2),
     "resnet50": Workload("ResNet-50's shapes, channels_last", _resnet50()),
     "clip": Workload("distilgpt2's shapes, clipped", _gpt2(6, 768), max_grad_norm=1.0),
+    "muon": Workload(
+        "distilgpt2's hidden matrices",
+        hidden_matrices(_gpt2(6, 768)),
+        all_formats=True,
+        for_muon=True,
+    ),
     "fsdp2": Workload("distilgpt2 under FSDP2", _gpt2(6, 768), by_default=False, sharded=True),
     "fsdp2-lora": Workload("small tensors under FSDP2", _LORA, by_default=False, sharded=True),
     "1b": Workload("a GPT of 1B parameters", _gpt2(18, 2048), all_formats=True, by_default=False),

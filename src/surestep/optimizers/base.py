@@ -16,7 +16,7 @@ from surestep.backends.contract import Hyper
 from surestep.optimizers import foreign, hazards, hyperparameters, loading, saving, wrappers
 from surestep.optimizers.clipping import Clipper, Limit
 from surestep.optimizers.group_table import GroupTable, Settings
-from surestep.optimizers.options import NAMES, Group, Options, remove_from
+from surestep.optimizers.options import Group, Options
 from surestep.optimizers.plain import plain_values
 from surestep.optimizers.saving import StateDict
 from surestep.optimizers.tensor_links import TensorLinks
@@ -44,16 +44,24 @@ class FusedOptimizer(Optimizer):
     _keeper: ClassVar[Keeper]
     _telltale_keys: ClassVar[frozenset[str]] = frozenset()
     """Group keys without which a checkpoint that has more state is taken for a relative's."""
+    _options_type: ClassVar[type[Options]] = Options
+    _takes_model: ClassVar[bool] = False
+    """Whether the constructor's first argument is a model, and not its parameters."""
+    _has_matrices: ClassVar[bool] = False
+    """Whether some groups may take Muon's steps."""
 
     def _structure(self, group: Group, options: Options) -> Hashable:
         """Check and return all of a group's keys on which `_rule` and `_format` depend."""
         raise NotImplementedError
 
-    def _rule(self, group: Group) -> Rule:
+    def _rule(self, group: Group, options: Options) -> Rule:
         return self._rule_type()
 
     def _format(self, param: Tensor, rule: Rule, group: Group, options: Options) -> Format:
         raise NotImplementedError
+
+    def _check_members(self, params: list[Any], group: Group, options: Options) -> None:
+        """Raise ValueError if a new group has parameters that its rule cannot update."""
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:
         """Return the group that a checkpoint's group becomes, or raise ValueError."""
@@ -72,7 +80,7 @@ class FusedOptimizer(Optimizer):
         self._table = GroupTable(default)
         self._links = TensorLinks(self._rule_type.hyperparameters)
         self._reader = hyperparameters.Reader(self._rule_type)
-        self._planner = Planner(self._keeper)
+        self._planner = Planner(self._keeper, self._has_matrices)
         self._clipper = Clipper(under_zero)
         self._in_backward: list[hazards.Hooks] = []
         """The handle of `step_in_backward`, while that is on."""
@@ -117,8 +125,9 @@ class FusedOptimizer(Optimizer):
             listed = param_group["params"] = list(listed)
         params = [listed] if isinstance(listed, Tensor) else list(map(_unnamed, listed))
         _refuse_duplicates(params)
+        self._check_members(params, self.defaults | values, options)
         self._clipper.check([param_group], params)
-        if not NAMES.isdisjoint(param_group):
+        if not options.names().isdisjoint(param_group):
             # The options are about to be taken out, and the caller may use this dict again.
             param_group = dict(param_group)
         super().add_param_group(param_group)
@@ -189,7 +198,7 @@ class FusedOptimizer(Optimizer):
         """Describe the chosen parameters, or all of them."""
         _refuse_duplicates(all_params(groups))
         places = [(g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))]
-        rules, requests = list(map(self._rule, groups)), []
+        rules, requests = list(map(self._rule, groups, map(_options_of, settings))), []
         for g, i in compress(places, chosen or repeat(True)):
             group, param, (options, start) = groups[g], groups[g]["params"][i], settings[g]
             names = group.get("param_names", ())
@@ -297,7 +306,7 @@ class FusedOptimizer(Optimizer):
                 self._clipper.check([group], [])
             except ValueError as error:
                 raise loading.refusal(str(error)) from None
-            remove_from(group)
+            options.remove_from(group)
             if group.pop(compact.VERSION_KEY, None) and "fused" in live:
                 group["fused"] = live["fused"]
             self._links.detach_values(group)
@@ -323,11 +332,11 @@ class FusedOptimizer(Optimizer):
         super().__setstate__(state)
         if extra is None:
             return
-        default, *options = (Options(**fields) for fields in extra["options"])
+        default, *options = (self._options_type(**fields) for fields in extra["options"])
         self._start(default, under_zero=False)
         vars(self._clipper).update(extra.get("clipping", {}))
         for group, fields, start in extra.get("unlisted", ()):
-            self._table.add(group, Options(**fields), start)
+            self._table.add(group, self._options_type(**fields), start)
         for arguments in zip(self.param_groups, options, extra.get("starts", repeat(None))):
             self._table.add(*arguments)
         self._links.restore(extra["links"])

@@ -1,8 +1,9 @@
 """Gradients that wait to be applied together, since a launch for each would cost too much."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import torch
@@ -48,6 +49,22 @@ class Bucket:
         self.grads.append(grad)
         self.nbytes += _nbytes(grad)
         param.grad = None
+        # FSDP2 may have allocated it on another stream, and counts on `.grad` to keep it.
+        if (
+            self.stream is not None
+            and type(part := shards.local(grad)) is Tensor
+            and not part.is_sparse
+        ):
+            part.record_stream(self.stream)
+
+    def drop(self, params: Sequence[Tensor]) -> None:
+        """Let go of the gradients of parameters that have been updated."""
+        done = set(map(id, params))
+        left = [id(param) not in done for param in self.params]
+        self.params, self.grads = (
+            list(compress(self.params, left)),
+            list(compress(self.grads, left)),
+        )
 
     def give_back(self) -> None:
         for param, grad in zip(self.params, self.grads):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surestep._torch_private import is_called_by, is_fsdp1_shard
+from surestep._torch_private import is_called_by_deepspeed, is_fsdp1_shard
 from surestep.optimizers.options import Group
 
 Limit = float | Tensor | None
@@ -14,9 +14,6 @@ Limit = float | Tensor | None
 _KEY = "max_grad_norm"
 _GUARD = 1e-6
 """Added to the norm before dividing by it, as `clip_grad_norm_` does."""
-_DEEPSPEED_PARTITIONERS = [
-    f"deepspeed.runtime.{name}" for name in ("zero.stage_1_and_2", "zero.stage3", "bf16_optimizer")
-]
 
 
 def _check_limit(limit: Limit) -> None:
@@ -66,7 +63,7 @@ class Clipper:
                 "optimizer sees only some of the gradients. Leave it out, and call "
                 "torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm) before step()."
             )
-        if is_called_by(*_DEEPSPEED_PARTITIONERS):
+        if is_called_by_deepspeed():
             raise ValueError(
                 "max_grad_norm cannot be used under DeepSpeed's ZeRO, where each step sees one "
                 "partition of one group. Leave it out, and set gradient_clipping in DeepSpeed's "

@@ -1,6 +1,6 @@
 """What the optimizer of any elementwise rule takes from that rule's declarations."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import fields
 from typing import Any, ClassVar
 
@@ -30,7 +30,7 @@ class ElementwiseOptimizer(FusedOptimizer):
         """Return the rule's fields. Each is the group's key of the same name, unless overridden."""
         return tuple([bool(group[key]) for key in self._flag_keys])
 
-    def _structure(self, group: Group, options: Options) -> tuple[bool, ...]:
+    def _structure(self, group: Group, options: Options) -> Hashable:
         if group.get("differentiable"):
             raise ValueError(
                 "differentiable=True is not supported, since autograd cannot see into a fused "
@@ -38,7 +38,7 @@ class ElementwiseOptimizer(FusedOptimizer):
             )
         return self._flags(group)
 
-    def _rule(self, group: Group) -> ElementwiseRule:
+    def _rule(self, group: Group, options: Options) -> ElementwiseRule:
         return self._rule_type(*self._flags(group))
 
     def _format(self, param: Tensor, rule: Any, group: Group, options: Options) -> Format:

@@ -36,6 +36,10 @@ _UNSUPPORTED = {
 }
 
 
+class UnconvertibleError(StateError):
+    """A sound checkpoint of a rule that surestep does not have."""
+
+
 def _has_their_keys(entry: object) -> bool:
     return isinstance(entry, Mapping) and ("state1" in entry or _NEST in entry)
 
@@ -68,7 +72,7 @@ def bitsandbytes_group(saved: Group, rule: type[Rule]) -> Group:
     if rule is Adam:
         # Their Adam decays as their AdamW does.
         kept = {key: value for key, value in saved.items() if key not in _ADEMAMIX_KEYS}
-        return kept | {"decoupled_weight_decay": True}
+        return kept | {"decoupled_weight_decay": True, "amsgrad": False}
     if not (isinstance(eps, int | float) and eps == 0):
         raise ValueError(
             f"it is bitsandbytes' with eps={eps!r}, so it is not Lion's or SGD's. Load Adam's into "
@@ -79,10 +83,12 @@ def bitsandbytes_group(saved: Group, rule: type[Rule]) -> Group:
     if is_sgd != (rule is SGD):
         raise ValueError(
             f"it is bitsandbytes' with betas={betas!r}, so it is taken for "
-            f"{'SGD' if is_sgd else 'Lion'}'s. Load it into that optimizer. If it is SGD's with a "
-            "dampening, which had no effect there, set the second beta to 0."
+            f"{'SGD' if is_sgd else 'Lion'}'s. If it is SGD's with a dampening, which had no "
+            "effect there, set the second beta to 0. Otherwise load it into that optimizer."
         )
-    return kept | ({"momentum": betas[0], "dampening": 0} if is_sgd else {"betas": betas})
+    # Their SGD accepts dampening and nesterov, and applies neither.
+    plain_momentum = {"momentum": betas[0], "dampening": 0, "nesterov": False}
+    return kept | (plain_momentum if is_sgd else {"betas": betas})
 
 
 def entry_in_our_terms(entry: Entry, request: Request, group: Group) -> Entry:
@@ -114,7 +120,7 @@ def _from_bitsandbytes(entry: Entry, request: Request, slots: list[Slot]) -> Ent
     rest = {key: value for key, value in {**entry, **nest}.items() if key != _NEST}
     for key, feature in _UNSUPPORTED.items():
         if key in rest:
-            raise StateError(f"'{key}' shows that the run {feature}, which surestep lacks")
+            raise UnconvertibleError(f"'{key}' shows that the run {feature}, which surestep lacks")
     if ("state2" in rest) != (len(slots) == 2):
         kind = "two moments, as Adam does" if "state2" in rest else "one, as Lion and SGD do"
         raise StateError(f"bitsandbytes has saved the wrong number of moments: {kind}")

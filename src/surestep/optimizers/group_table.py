@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from surestep.optimizers.options import NAMES, Group, Options, remove_from
+from surestep.optimizers.options import Group, Options
 
 
 class Settings(NamedTuple):
@@ -36,7 +36,7 @@ class _Record:
 
 class GroupTable:
     def __init__(self, default: Options) -> None:
-        self.default = default
+        self.default, self._names = default, default.names()
         self._records: dict[int, _Record] = {}
         """By the id of the group's dict. The most recently listed come last."""
         self._former = WeakIdKeyDictionary()
@@ -50,12 +50,12 @@ class GroupTable:
         start, size = self._end if start is None else start, len(group["params"])
         self._records[id(group)] = _Record(group, options, start, size)
         self._end, self._signature = max(self._end, start + size), [-1]
-        remove_from(group)
+        options.remove_from(group)
 
     def read(self, groups: list[Group]) -> list[Settings]:
         """Return the groups' settings, with any options that have been written into one since."""
         signature = [*map(id, groups), *[len(group["params"]) for group in groups]]
-        if signature != self._signature or not all(map(NAMES.isdisjoint, groups)):
+        if signature != self._signature or not all(map(self._names.isdisjoint, groups)):
             self._refresh(groups)
             self._signature = signature
         return self._settings
@@ -68,7 +68,7 @@ class GroupTable:
         listed = [self._records[id(group)] for group in groups]
         for record, options in zip(listed, [r.options.with_overrides(r.group) for r in listed]):
             record.options = options
-            remove_from(record.group)
+            options.remove_from(record.group)
             self._make_room(record)
             self._records[id(record.group)] = self._records.pop(id(record.group))
         self._settings = [Settings(record.options, record.start) for record in listed]

@@ -129,7 +129,7 @@ class Trainers:
             (weakref.ref(trainer), names)
             for module, names in _TRAINERS.items()
             for trainer in wrappers.instances(module, "Trainer")
-            if _holds(_read(trainer, names.model), params)
+            if _read(trainer, names.is_running) and _holds(_read(trainer, names.model), params)
         ]
         self._accelerated = [
             weakref.ref(wrapper)
@@ -138,12 +138,17 @@ class Trainers:
         ]
 
     def _setting(self, name_of: Callable[[_Trainer], str], harmless: int) -> str | None:
-        """Return the name of this setting in a running trainer that has it above `harmless`."""
+        """Return the name of this setting in a trainer that has it above `harmless`."""
         for trainer, names in self._trainers:
-            value = _read(trainer(), name_of(names)) or 0
-            if _read(trainer(), names.is_running) and value > harmless:
+            if (_read(trainer(), name_of(names)) or 0) > harmless:
                 return name_of(names).removeprefix("args.")
         return None
+
+    @property
+    def have_ended(self) -> bool:
+        """Say whether there were some and none is running, so that another may have taken over."""
+        running = [_read(trainer(), names.is_running) for trainer, names in self._trainers]
+        return bool(running) and not any(running)
 
     def refuse_clipping(self) -> None:
         if setting := self._setting(attrgetter("clipping"), 0):
@@ -154,7 +159,7 @@ class Trainers:
 
     def refuse_accumulation(self) -> None:
         setting = self._setting(attrgetter("accumulation"), 1)
-        if any(_read(w(), "gradient_state.sync_gradients") is False for w in self._accelerated):
+        if any((_read(w(), "gradient_state.num_steps") or 1) > 1 for w in self._accelerated):
             setting = setting or "gradient_accumulation_steps"
         if setting:
             raise ValueError(

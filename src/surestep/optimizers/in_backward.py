@@ -5,7 +5,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -118,8 +118,9 @@ class BackwardHandle:
 
     def remove(self) -> None:
         """Go back to ordinary steps. Calling it again does nothing."""
-        for bucket in self._round.waiting.values() if self._round else ():
-            bucket.give_back()
+        # A failed backward pass may have left some. Given back, they would outlive `zero_grad()`.
+        if self._round is not None and self._round.waiting:
+            self._apply_the_rest()
         self._listed_in.clear()
         self._listed_in, self._round, self._planners = [], None, []
         hazards.deactivate(self)
@@ -158,7 +159,7 @@ class BackwardHandle:
     def _check_surroundings(self, optimizer: FusedOptimizer) -> None:
         # After a refusal, the caller may build another trainer.
         trainers, self._trainers = self._trainers, None
-        if trainers is None:
+        if trainers is None or trainers.have_ended:
             params = [*self._hooks]
             hazards.refuse_late_reduction(params, optimizer)
             trainers = hazards.Trainers(params, optimizer)
@@ -205,10 +206,9 @@ class BackwardHandle:
         state = {param: optimizer.state[param] for param in params if param in optimizer.state}
         is_new = len(state) < len(params)
 
-        def finish() -> None:
-            optimizer.state.update(state)
-            this.buckets_applied += 1
-            bucket.params, bucket.grads = [], []
+        def on_update(updated: Sequence[Tensor]) -> None:
+            optimizer.state.update({param: state[param] for param in updated})
+            bucket.drop(updated)
 
         try:
             with torch.no_grad(), bucket.on_its_stream():
@@ -218,11 +218,12 @@ class BackwardHandle:
                     this.hyper,
                     [settings for _, settings in places],
                     lambda _: [this.requests[index] for index, _ in places],
-                    finish=finish,
+                    on_update=on_update,
                     grads=bucket.grads,
                 )
+            this.buckets_applied += 1
         finally:
-            # If the update was refused, these parameters keep their gradients.
+            # After a refusal or a failure, the parameters that are left keep their gradients.
             del this.waiting[bucket.stream]
             this.taken.difference_update(map(id, bucket.params))
             bucket.give_back()
@@ -283,6 +284,11 @@ def step_in_backward(optimizer: Optimizer) -> BackwardHandle:
     """
     ours = require_ours(optimizer, "step_in_backward")
     params = all_params(ours.param_groups)
+    if ours._has_matrices:
+        raise ValueError(
+            "step_in_backward cannot be used with Muon, which orthogonalises its matrices in "
+            "batches and across ranks. Take ordinary steps."
+        )
     if ours.max_grad_norm is not None:
         raise ValueError(hazards.CLIPPING)
     if ours._in_backward or hazards.hooks_on(params):

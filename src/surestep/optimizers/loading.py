@@ -89,6 +89,8 @@ def _check_value(key: object, value: object, defaults: Group) -> None:
         needed = "a list of names"
     elif isinstance(defaults.get(str(key)), tuple) and isinstance(value, Mapping | Set):
         needed = "a tuple of numbers"
+    elif key == "adjust_lr_fn":  # A word or None, which Muon checks.
+        return
     elif key in defaults and _is_scalar(defaults[str(key)]) and not _is_scalar(value):
         needed = "a single number or flag"
     else:
@@ -155,10 +157,10 @@ def checked_entries(
             if entry:
                 entries.append((request, _checked_entry(entry, request, keeper)))
         except StateError as error:
-            raise refusal(
-                f"in the state of {request.label}, {error}. Check that it was saved whole, "
-                "from the same model and the same kind of optimizer."
-            ) from None
+            advice = "Check that it was saved whole, from the same model and kind of optimizer."
+            if isinstance(error, foreign.UnconvertibleError):
+                advice = "Load only the model, and start the optimizer afresh."
+            raise refusal(f"in the state of {request.label}, {error}. {advice}") from None
     # A number or a tensor as a key would later be taken for a parameter.
     strays = [
         key

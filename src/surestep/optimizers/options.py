@@ -4,7 +4,8 @@ They are kept beside the parameter groups and not in them: one key more than tor
 distributed checkpoints to and from torch.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cache
 from numbers import Integral
 from typing import Any, Literal, get_args
 
@@ -19,7 +20,6 @@ _CHOICES = {
     "state_bits": (None, 32, 16, 8, 4),
     "weight_rounding": get_args(WeightRounding),
 }
-NAMES = frozenset((*_CHOICES, "seed", "compact_checkpoints"))
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,15 @@ class Options:
                 f"Invalid compact_checkpoints: {self.compact_checkpoints!r}. Use True or False."
             )
 
+    @classmethod
+    @cache
+    def names(cls) -> frozenset[str]:
+        return frozenset(field.name for field in fields(cls))
+
     def with_overrides(self, group: Group) -> "Options":
-        given = {name: group[name] for name in group.keys() & NAMES}
+        given = {name: group[name] for name in group.keys() & self.names()}
         return replace(self, **given) if given else self
 
-
-def remove_from(group: Group) -> None:
-    for name in NAMES:
-        group.pop(name, None)
+    def remove_from(self, group: Group) -> None:
+        for name in self.names():
+            group.pop(name, None)

@@ -4,10 +4,12 @@ A batch holds no tensor, so it keeps no memory alive and cannot act on a tensor 
 replaced. It is handed the current tensors at every step, and says whether it still fits them.
 """
 
+import sys
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from operator import add, attrgetter, itemgetter, le, mul
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ from surestep._torch_private import copy_all, metadata_guard
 from surestep.backends import portable
 from surestep.backends.contract import FIRST_BUFFER, GRAD, STEP, WEIGHT, Hyper
 from surestep.planning import staging
-from surestep.planning.parameters import Checked
+from surestep.planning.parameters import Checked, Route
 from surestep.state import counter, layout
 from surestep.state.formats import BLOCK, Buffer
 from surestep.state.keeper import Entry
@@ -36,13 +38,41 @@ def _picker(indices: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
     return itemgetter(slice(run.start, run.stop)) if indices == list(run) else itemgetter(*indices)
 
 
+class Window(NamedTuple):
+    """A run of a parameter, for which scratch stands in for the weight or for the gradient.
+
+    A pass that writes scratch in place of the weight does not end the step, and leaves its counter.
+    """
+
+    column: int
+    start: int
+    stop: int
+    place: int
+    """Where the run starts in the scratch."""
+
+
+class Member(NamedTuple):
+    checked: Checked
+    position: int
+    """Its index among the step's weights and gradients."""
+    entry_position: int
+    turn: int
+    window: Window | None = None
+
+
 class Batch(ABC):
-    def __init__(
-        self, members: list[Checked], indices: list[int], entry_indices: list[int]
-    ) -> None:
+    def __init__(self, given: list[Member]) -> None:
+        members = [member.checked for member in given]
+        windows = [member.window for member in given if member.window]
+        self._replaced = windows[0].column if windows else None
+        self._ranges = [range(window.start, window.stop) for window in windows]
+        self._shifts = [window.place - window.start for window in windows]
         self.route = members[0].route
         self.format = self.route.variant.format
-        self._pick, self._pick_entries = _picker(indices), _picker(entry_indices)
+        self._pick, self._pick_entries = (
+            _picker([member.position for member in given]),
+            _picker([member.entry_position for member in given]),
+        )
         self._count = len(members)
         self.groups = sorted({member.request.group for member in members})
 
@@ -84,6 +114,10 @@ class Batch(ABC):
             tensors += map(_bytes_of, coded)
         return True
 
+    def pick(self, values: list[Any]) -> Sequence[Any]:
+        """Return this batch's items of a list that has one for each of the step's parameters."""
+        return self._pick(values)
+
     def _pointers_of(self, tensors: list[Tensor]) -> list[int]:
         return list(map(Tensor.data_ptr, tensors)) if self.route.addressable else []
 
@@ -121,38 +155,38 @@ class Batch(ABC):
         start = self._runs[column] * self._count
         return collected[start : start + self._count]
 
-    def _chunks(self, members: list[Checked], limit: int) -> list[staging.Chunk]:
-        layouts, spans = [member.layout for member in members], [member.span for member in members]
-        return list(staging.split(layouts, spans, self.format.block, limit))
+    def _chunks(self, members: list[Member], limit: int) -> list[staging.Chunk]:
+        layouts, spans = [m.checked.layout for m in members], [m.checked.span for m in members]
+        if self._replaced == WEIGHT:
+            spans = [span._replace(is_last=False) for span in spans]
+        return list(staging.split(layouts, spans, self.format.block, limit, self._ranges))
 
     @abstractmethod
-    def run(self, tensors: list[Tensor], hyper: Hyper) -> None: ...
+    def run(self, tensors: list[Tensor], hyper: Hyper, shared: Tensor | None = None) -> None:
+        """Update the members. `shared` is the scratch of their windows, if they have any."""
 
 
 class DirectBatch(Batch):
     """Dense tensors, updated where they lie in one launch."""
 
-    def __init__(
-        self, members: list[Checked], indices: list[int], entry_indices: list[int]
-    ) -> None:
-        super().__init__(members, indices, entry_indices)
+    def __init__(self, members: list[Member]) -> None:
+        super().__init__(members)
         assert self.route.choice.kernel is not None
-        self._launch = self.route.choice.kernel.bind([member.span for member in members])
+        self._launch = self.route.choice.kernel.bind([member.checked.span for member in members])
 
-    def run(self, tensors: list[Tensor], hyper: Hyper) -> None:
+    def run(self, tensors: list[Tensor], hyper: Hyper, shared: Tensor | None = None) -> None:
         self._launch(self._addresses, hyper)
 
 
 class StagedBatch(Batch):
-    """The same kernel, with weights or gradients of other strides copied through scratch."""
+    """The same kernel on windows, or with tensors of other strides copied through scratch."""
 
-    def __init__(
-        self, members: list[Checked], indices: list[int], entry_indices: list[int]
-    ) -> None:
-        super().__init__(members, indices, entry_indices)
+    def __init__(self, members: list[Member]) -> None:
+        super().__init__(members)
         kernel = self.route.choice.kernel
         assert kernel is not None
-        chunks = self._chunks(members, _STAGED_CHUNK)
+        copies = self.route.stages_weight or self.route.stages_grad
+        chunks = self._chunks(members, _STAGED_CHUNK if copies else sys.maxsize)
         self._size = max(chunk.size for chunk in chunks)
         self._parts = [(chunk, kernel.bind(chunk.spans), self._starts(chunk)) for chunk in chunks]
 
@@ -170,8 +204,10 @@ class StagedBatch(Batch):
         ]
         return np.array(rows, np.int64)
 
-    def run(self, tensors: list[Tensor], hyper: Hyper) -> None:
+    def run(self, tensors: list[Tensor], hyper: Hyper, shared: Tensor | None = None) -> None:
         route, bases = self.route, self._addresses.copy()
+        if shared is not None:
+            bases[:, self._replaced] = shared.data_ptr() + np.array(self._shifts) * shared.itemsize
         staged = {}
         for column, dtype, is_staged in (
             (WEIGHT, route.variant.weight_dtype, route.stages_weight),
@@ -192,10 +228,8 @@ class StagedBatch(Batch):
 class PortableBatch(Batch):
     """Torch ops on chunks. Small tensors share a chunk, so they share each op."""
 
-    def __init__(
-        self, members: list[Checked], indices: list[int], entry_indices: list[int]
-    ) -> None:
-        super().__init__(members, indices, entry_indices)
+    def __init__(self, members: list[Member]) -> None:
+        super().__init__(members)
         on_cpu = self.route.device.type == "cpu"
         self._parts = self._chunks(members, _PORTABLE_CHUNK_CPU if on_cpu else _PORTABLE_CHUNK)
 
@@ -208,13 +242,14 @@ class PortableBatch(Batch):
             for t, offset in zip(homes, self._offsets[:, column].tolist())
         ]
 
-    def run(self, tensors: list[Tensor], hyper: Hyper) -> None:
+    def run(self, tensors: list[Tensor], hyper: Hyper, shared: Tensor | None = None) -> None:
         variant, device, block = self.route.variant, self.route.device, self.format.block
         table = hyper.on_device(device)
         steps = [step.view(()) if step.dim() else step for step in self._column(tensors, STEP)]
         streams = [
             (stream, self._homes(tensors, column, stream), stream if column > STEP else None)
             for column, stream in variant.streams.items()
+            if column != self._replaced
         ]
         for chunk in self._parts:
             arrays = {}
@@ -222,21 +257,36 @@ class PortableBatch(Batch):
                 shape = chunk.size // block, stream.per_block
                 arrays[stream.key] = torch.zeros(shape, dtype=stream.real_dtype, device=device)
                 chunk.gather(homes, arrays[stream.key].view(-1), buffer)
+            if shared is not None:
+                key = "weight" if self._replaced == WEIGHT else "grad"
+                arrays[key] = shared.new_zeros(chunk.size // block, block)
+                homes, copies = chunk.window_pairs(shared, self._shifts, arrays[key].view(-1))
+                copy_all(copies, homes)
             counts = torch.stack([steps[piece.row] for piece in chunk.pieces])
             if chunk.size:
                 portable.update(variant, chunk.spans, arrays, counts, table)
             for stream, homes, buffer in streams:
                 if stream.key != "grad":
                     chunk.scatter(homes, arrays[stream.key].reshape(-1), buffer)
+            if shared is not None and self._replaced == WEIGHT:
+                copy_all(*chunk.window_pairs(shared, self._shifts, arrays["weight"].reshape(-1)))
             ended = [i for i, span in enumerate(chunk.spans) if span.is_last]
             after = counter.advanced(counts).unbind()
             copy_all([steps[chunk.pieces[i].row] for i in ended], [after[i] for i in ended])
 
 
-def make_batch(members: list[Checked], indices: list[int], entry_indices: list[int]) -> Batch:
-    route = members[0].route
+def make_batches(members: list[Member]) -> list[Batch]:
+    """Return a batch for each route, in the order of the members' turns."""
+    alike: dict[tuple[int, Route], list[Member]] = defaultdict(list)
+    for member in members:
+        alike[member.turn, member.checked.route].append(member)
+    return [_make_batch(alike[key]) for key in sorted(alike, key=itemgetter(0))]
+
+
+def _make_batch(members: list[Member]) -> Batch:
+    route = members[0].checked.route
     if route.choice.kernel is None:
-        return PortableBatch(members, indices, entry_indices)
-    if route.stages_weight or route.stages_grad:
-        return StagedBatch(members, indices, entry_indices)
-    return DirectBatch(members, indices, entry_indices)
+        return PortableBatch(members)
+    if route.stages_weight or route.stages_grad or members[0].window:
+        return StagedBatch(members)
+    return DirectBatch(members)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -11,9 +11,20 @@ from torch import Tensor
 from surestep import backends
 from surestep.backends.contract import Span, UnavailableError, Variant
 from surestep.planning import shards, stacks, subclasses
+from surestep.planning.matrices.newton_schulz import carrier_dtype
+from surestep.rules import muon
 from surestep.rules.declarations import Rule
 from surestep.state import residual
-from surestep.state.formats import BLOCK, HALF_DTYPES, REAL_DTYPES, RESIDUAL, SHARD, Format
+from surestep.state.formats import (
+    BLOCK,
+    HALF_DTYPES,
+    REAL_DTYPES,
+    RESIDUAL,
+    SHARD,
+    Format,
+    SlotFormat,
+    slot_format,
+)
 from surestep.state.keeper import Entry, Keeper, StateError
 from surestep.state.layout import Layout, fits_storage, has_address, overlaps_itself
 from surestep.state.noise import parameter_key
@@ -43,6 +54,8 @@ class Route(NamedTuple):
     stages_weight: bool
     stages_grad: bool
     addressable: bool
+    then: "Route | None" = None
+    """For Muon, whose first pass this is, the second."""
 
 
 @dataclass
@@ -110,22 +123,43 @@ def _problem(weight: Tensor, grad: Tensor) -> str | None:
 
 
 def route(request: Request, weight: Tensor, grad: Tensor, layout: Layout) -> Route:
-    weight_dtype = REAL_DTYPES[weight.dtype]
+    rule, form = request.rule, request.format
+    weight_dtype, grad_dtype = REAL_DTYPES[weight.dtype], REAL_DTYPES[grad.dtype]
     stochastic = (
         weight_dtype in HALF_DTYPES
         and request.weight_rounding != "nearest"
-        and not request.format.compensated
-    )
-    variant = Variant(
-        request.rule, request.format, weight_dtype, REAL_DTYPES[grad.dtype], stochastic
+        and not form.compensated
     )
     addressable = has_address(weight) and has_address(grad)
-    try:
-        choice = backends.choose(request.backend, variant, weight.device, addressable)
-    except UnavailableError as error:
-        raise UnavailableError(f"{request.label}: {error}") from error.__cause__
-    stages = [choice.kernel is None or not layout.is_dense(t) for t in (weight, grad)]
-    return Route(variant, weight.device, choice, stages[0], stages[1], addressable)
+
+    def through(variant: Variant, backend: str, *is_dense: bool) -> Route:
+        try:
+            choice = backends.choose(backend, variant, weight.device, addressable)
+        except UnavailableError as error:
+            raise UnavailableError(f"{request.label}: {error}") from error.__cause__
+        stages = [choice.kernel is None or not each for each in is_dense]
+        return Route(variant, weight.device, choice, stages[0], stages[1], addressable)
+
+    dense = [addressable and layout.is_dense(tensor) for tensor in (weight, grad)]
+    if not isinstance(rule, muon.Muon):
+        variant = Variant(rule, form, weight_dtype, grad_dtype, stochastic)
+        return through(variant, request.backend, *dense)
+    assert isinstance(form, SlotFormat)
+    scratch, stateless = (
+        carrier_dtype(weight_dtype, weight.device),
+        slot_format((), weight.dtype, 0, None, request.weight_rounding),
+    )
+    variant = Variant(muon.Descent(), stateless, weight_dtype, scratch, stochastic)
+    second = through(variant, request.backend, dense[0], True)
+    plain = replace(form, compensated=False)
+    variant = Variant(muon.Momentum(rule.nesterov), plain, scratch, grad_dtype, False)
+    first = through(
+        variant, request.backend if second.choice.kernel else "portable", True, dense[1]
+    )
+    # If either has to fall back, the first says so.
+    return first._replace(
+        then=second, choice=first.choice if second.choice.kernel else second.choice
+    )
 
 
 def inspect(
@@ -182,13 +216,22 @@ def warn_of_lost_sharing(label: str, entry: Entry, keys: Set[str]) -> None:
 
 
 def warn_of_lost_residual(entry: Entry, weight: Tensor) -> None:
-    """Warn if a weight has outgrown a residual that cannot be added to it."""
-    is_lost = residual.is_outgrown(entry, weight) and not residual.counted_dtype(entry, weight)
-    if is_lost and entry[RESIDUAL].any():
-        warnings.warn(
-            f"The compensation of 16-bit weights is dropped, since they are now {weight.dtype} and "
+    """Warn if a weight has been cast, and its residual cannot be carried over."""
+    if RESIDUAL not in entry or (counted := residual.counted_dtype(entry, weight)) == weight.dtype:
+        return
+    if counted is None:
+        reason = (
             "it does not record whether they were bf16 or fp16. To keep it, load the checkpoint "
             "into the 16-bit model and then cast that. If the weights came from "
-            "surestep.fp32_state_dict(), they hold it already.",
+            "surestep.fp32_state_dict(), they hold it already"
+        )
+    elif weight.dtype in HALF_DTYPES:
+        reason = f"it is {counted}'s. To keep what fits, cast from surestep.fp32_state_dict()"
+    else:
+        return
+    if entry[RESIDUAL].any():
+        warnings.warn(
+            f"The compensation of 16-bit weights is dropped, since they are now {weight.dtype} and "
+            f"{reason}.",
             stacklevel=2,
         )

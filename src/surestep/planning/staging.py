@@ -36,7 +36,11 @@ class Chunk:
         self.pieces.append(Piece(row, layout, start, stop, self.size))
         first_block = span.noise_block + start // BLOCK
         self.spans.append(
-            span._replace(length=stop - start, noise_block=first_block, is_last=stop == span.length)
+            span._replace(
+                length=stop - start,
+                noise_block=first_block,
+                is_last=span.is_last and stop == span.length,
+            )
         )
         self.size += -(-(stop - start) // self.block) * self.block
 
@@ -47,6 +51,13 @@ class Chunk:
 
     def scatter(self, tensors: list[Tensor], scratch: Tensor, buffer: Buffer | None = None) -> None:
         copy_all(*self._pairs(tensors, scratch, buffer))
+
+    def window_pairs(
+        self, shared: Tensor, shifts: list[int], scratch: Tensor
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the pieces' views in `shared`, where each row has its shift, and in `scratch`."""
+        homes = [shared[p.start + shifts[p.row] : p.stop + shifts[p.row]] for p in self.pieces]
+        return homes, [scratch[p.place : p.place + p.stop - p.start] for p in self.pieces]
 
     def _pairs(
         self, tensors: list[Tensor], scratch: Tensor, buffer: Buffer | None
@@ -70,12 +81,19 @@ class Chunk:
         return homes, copies
 
 
-def split(layouts: list[Layout], spans: list[Span], block: int, limit: int) -> Iterator[Chunk]:
-    """Cut and pack parameters into chunks of at most `limit` real numbers."""
+def split(
+    layouts: list[Layout],
+    spans: list[Span],
+    block: int,
+    limit: int,
+    runs: list[range] | None = None,
+) -> Iterator[Chunk]:
+    """Cut and pack parameters, or a run of each, into chunks of at most `limit` real numbers."""
     chunk = Chunk(block)
     for row, (layout, span) in enumerate(zip(layouts, spans)):
-        for start in range(0, max(span.length, 1), limit):
-            stop = min(start + limit, span.length)
+        run = runs[row] if runs else range(span.length)
+        for start in run[::limit] or [run.start]:
+            stop = min(start + limit, run.stop)
             if chunk.size + stop - start > limit:
                 yield chunk
                 chunk = Chunk(block)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from surestep.rules.declarations import (
     EPS,
@@ -28,7 +29,7 @@ class Adam(ElementwiseRule):
     decoupled_weight_decay: bool
 
     hyperparameters = (LR, *betas(), EPS, WEIGHT_DECAY)
-    state = (
+    state: ClassVar[Sequence[Slot]] = (
         Slot("exp_avg", signed=True),
         Slot("exp_avg_sq", signed=False),
         # Rounded apart, v and its maximum would ratchet each other up, and steps would be short.

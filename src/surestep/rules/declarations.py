@@ -99,6 +99,8 @@ class ElementwiseRule(Rule):
     state: ClassVar[Sequence[Slot]]
     counts_steps: ClassVar[bool] = True
     """False if other implementations keep no `step`, so that their checkpoints lack it."""
+    scales_gradient: ClassVar[bool] = True
+    """False if `g` comes from an earlier rule, which has applied clipping and `maximize`."""
 
     @property
     def slots(self) -> tuple[Slot, ...]:

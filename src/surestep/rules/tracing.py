@@ -134,7 +134,7 @@ def trace(rule: ElementwiseRule, bits: int) -> Program:
     if bits == 4:
         vars(s).update(rule.repair(s, h, STEP))
     g = hyperparameter(GRAD_SCALE) * hyperparameter(GRAD_SIGN) * GRADIENT
-    weight, new = rule.update(WEIGHT, g, s, h, STEP)
+    weight, new = rule.update(WEIGHT, g if rule.scales_gradient else GRADIENT, s, h, STEP)
     slots = list(map(as_expr, new))
     if len(slots) != len(rule.slots) or any(x.rate != Rate.ELEMENT for x in [weight, *slots]):
         raise TypeError(f"{rule} must return the weight and each of its slots, for each element.")

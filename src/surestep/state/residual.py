@@ -15,12 +15,14 @@ _MARK = "surestep_weight_dtype"
 def mark(entry: Entry, weight: Tensor) -> None:
     """Note whose last place the residual counts. A key would break distributed checkpoints."""
     if RESIDUAL in entry:
+        if counted_dtype(entry, weight) != weight.dtype:
+            entry[RESIDUAL].zero_()
         setattr(entry[RESIDUAL], _MARK, weight.dtype)
 
 
 def counted_dtype(entry: Entry, weight: Tensor) -> torch.dtype | None:
     """Return the dtype whose last place the entry's residual counts, if that is known."""
-    return weight.dtype if weight.dtype in HALF_DTYPES else getattr(entry[RESIDUAL], _MARK, None)
+    return getattr(entry[RESIDUAL], _MARK, weight.dtype if weight.dtype in HALF_DTYPES else None)
 
 
 def is_outgrown(entry: Entry, weight: Tensor) -> bool:

@@ -105,7 +105,7 @@ class SlotKeeper(Keeper):
     def _check(self, entry: Entry, form: Format, shape: Dims) -> None:
         is_new = not self._rule.counts_steps and self._slots.keys().isdisjoint(entry)
         for key, slot in self._slots.items():
-            if key not in entry and (slot.flag or is_new):
+            if key not in entry and (slot.flag or is_new or key not in form.keys):
                 continue
             if isinstance(value := entry.get(key), Lookup):
                 if form.is_complex:

@@ -13,6 +13,7 @@ import torch
 from benchmarks import instructions, no_gpu
 from surestep.rules.adam import Adam
 from surestep.rules.lion import Lion
+from surestep.rules.muon import Descent, Momentum
 from surestep.rules.sgd import SGD
 from tests.rules.invented import TwoSpeedRule
 from tests.support import BF16, FP16, FP32, micro_variant, variant
@@ -31,6 +32,8 @@ VARIANTS = {
     "lion fp32": variant(FP32, 32, rule=Lion()),
     "sgd fp32 4-bit": variant(FP32, 4, rule=SGD(has_momentum=True, nesterov=True)),
     "sgd bf16": variant(BF16, None, "stochastic", rule=SGD(has_momentum=False, nesterov=False)),
+    "muon momentum 8-bit": variant(BF16, 8, rule=Momentum(nesterov=True)),
+    "muon descent fp32": variant(FP32, None, grad=BF16, rule=Descent()),
     "invented fp32 8-bit": variant(FP32, 8, rule=TwoSpeedRule()),
     "micro fp32": micro_variant(FP32, "nearest", 256),
     "micro bf16 long ring": micro_variant(BF16, "stochastic", 1024, density=0.05),

@@ -26,6 +26,8 @@ WIDE_ACCESSES = {
     "lion fp32": (12, 8),
     "sgd fp32 4-bit": (8, 4),
     "sgd bf16": (4, 2),
+    "muon momentum 8-bit": (2, 2),
+    "muon descent fp32": (6, 4),
     "invented fp32 8-bit": (8, 4),
     "micro fp32": (8, 4),
     "micro bf16 long ring": (4, 2),

@@ -1,16 +1,20 @@
 """What only a GPU can show. `make gpu-check` runs these."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import Parameter
 
 import surestep
+from surestep.optimizers import buckets
+from surestep.planning.planner import Planner
 from tests.support import (
     BF16,
     LLVM,
     PORTABLE,
+    Setup,
     Target,
     all_params,
     assert_identical,
@@ -50,7 +54,10 @@ def test_a_step_runs_on_the_current_stream(setup):
     assert_identical(snapshot(aside), snapshot(plain))
 
 
-def test_stepping_in_backward_waits_for_gradients_on_another_stream(setup):
+@pytest.mark.parametrize("capacity", [1, 2**30])
+@pytest.mark.parametrize("late", ["gradients", "update"])
+def test_stepping_in_backward_is_in_order_with_another_stream(setup, capacity, late, monkeypatch):
+    monkeypatch.setattr(buckets, "capacity", lambda _: capacity)
     aside, plain = pair(setup)
     train(aside, plain, steps=1)
     aside.zero_grad()
@@ -61,7 +68,11 @@ def test_stepping_in_backward_waits_for_gradients_on_another_stream(setup):
     with torch.cuda.stream(torch.cuda.Stream()):
         loss = sum((param * grad).sum() for param, grad in zip(params, grads))
     torch.cuda.synchronize()
-    loss.register_hook(lambda _: torch.cuda._sleep(200_000_000))
+    sleep, step = partial(torch.cuda._sleep, 200_000_000), Planner.step
+    if late == "gradients":
+        loss.register_hook(lambda _: sleep())
+    else:
+        monkeypatch.setattr(Planner, "step", lambda *a, **k: (sleep(), step(*a, **k)))
     loss.backward()
     after = snapshot(aside)
     aside.step()
@@ -107,6 +118,20 @@ def test_a_replayed_graph_equals_ordinary_steps(setup, groups, limit):
             lr.fill_(0.1 / step)
         graph.replay()
         train(plain, steps=1, start=step)
+    assert_identical(snapshot(replayed), snapshot(plain))
+
+
+def test_a_replayed_graph_of_muon_equals_ordinary_steps():
+    setup, shapes = Setup("muon", surestep.Muon, BF16, {"state_bits": 8}), [(67, 65), (24, 200)]
+    lr = torch.tensor(0.1, device="cuda")
+    replayed, plain = (setup.build(setup.params(GPU, shapes), GPU, lr=lr) for _ in range(2))
+    train(replayed, plain, steps=1)
+    set_gradients(replayed, 1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed.step()
+    lr.fill_(0.05)
+    graph.replay()
+    train(plain, steps=1, start=1)
     assert_identical(snapshot(replayed), snapshot(plain))
 
 

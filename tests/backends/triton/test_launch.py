@@ -96,6 +96,21 @@ def test_the_guard_the_stream_and_the_tables_follow_the_device(gpus):
         assert gpus.current == torch.device("cuda:0")
 
 
+def test_a_capture_on_its_own_stream_reuses_the_table_of_hyperparameters(gpus):
+    launch, uploads = bound(0), {}
+    launch(ADDRESSES, hyper(uploads))
+    gpus.capturing, gpus.streams[torch.device("cuda:0")] = True, "capture"
+    launch(ADDRESSES, hyper(uploads))
+    assert len(gpus.uploads) == 4
+
+
+def test_an_eps_that_fp32_holds_only_as_a_subnormal_is_raised():
+    param = Parameter(torch.ones(64))
+    param.grad = torch.zeros(64)
+    surestep.Adam([param], eps=1e-44, state_bits=16, backend="triton").step()
+    assert (param == 1).all()
+
+
 def test_tables_are_reused_while_valid_and_never_overwritten(gpus):
     launch, addresses, uploads = bound(1), ADDRESSES.copy(), {}
     launch(addresses, hyper(uploads))

@@ -41,8 +41,11 @@ class _Table:
         self._contents: NDArray[Any] = np.empty((0, 0, 0, 0))
         self._tensor, self._stream = torch.empty(0), None
 
+    def holds(self, contents: NDArray[Any]) -> bool:
+        return contents is self._contents or np.array_equal(contents, self._contents)
+
     def holding(self, contents: NDArray[Any], stream: Any, capturing: bool) -> Tensor:
-        if contents is self._contents or np.array_equal(contents, self._contents):
+        if self.holds(contents):
             if capturing or stream != self._stream:
                 self._port.retain(self._tensor, stream)
             return self._tensor
@@ -81,7 +84,7 @@ class Launch:
         """Return the tables of tiles, of spans and of addresses. Call it under the guard."""
         if not capturing:
             self._kernel.port.restock()
-        contents = self._tiles, self._spans, addresses
+        contents: list[NDArray[Any]] = [self._tiles, self._spans, addresses]
         return [t.holding(each, stream, capturing) for t, each in zip(self._tables, contents)]
 
     def sum_squares(self, addresses: Addresses) -> Tensor:
@@ -103,6 +106,9 @@ class Launch:
             # One for each stream, since nothing would order its upload before another's launch.
             if (shared := hyper.uploads.get((port, stream))) is None:
                 shared = hyper.uploads[port, stream] = _Table(port)
+            if capturing:  # It has a stream of its own, and starts when the device is idle.
+                own = (table for key, table in hyper.uploads.items() if key[0] is port)
+                shared = next((table for table in own if table.holds(cells)), shared)
             values = shared.holding(cells, stream, capturing)
             table = port.scratch(self._count * kernel.coefficients)
             kernel.prologue(self._count, spans, rows, values, table)

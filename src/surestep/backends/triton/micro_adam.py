@@ -54,7 +54,9 @@ def constants(variant: Variant) -> dict[str, Any]:
 def options(variant: Variant) -> dict[str, Any]:
     # No fused multiply-add: one different bit in the error could select different entries.
     chosen = {"num_warps": WARPS, "enable_fp_fusion": False}
-    is_small = constants(variant)["RING"] and variant.compute_dtype.itemsize == 4
+    # The others need more registers, and would spill.
+    is_plain = variant.compute_dtype.itemsize == 4 and not variant.format.compensated
+    is_small = is_plain and 0 < constants(variant)["RING"] <= 128
     return chosen | {"maxnreg": REGISTERS} if is_small else chosen
 
 

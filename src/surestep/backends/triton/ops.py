@@ -41,6 +41,13 @@ def quick_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def never_subnormal(coefficient: tl.tensor) -> tl.tensor:
+    # `quick_divide` takes a subnormal divisor, such as a tiny eps, for zero.
+    smallest = tl.full((), 2.0**-126, tl.float64)
+    return tl.where((coefficient > 0) & (coefficient < smallest), smallest, coefficient)
+
+
+@triton.jit
 def negate(x: tl.tensor) -> tl.tensor:
     # Triton's own is 0 - x, which never gives -0.0.
     return x * -1.0

@@ -86,7 +86,8 @@ def entry(kernel: Any, **constants: Any) -> Any:
 
 def coefficients(variant: Variant) -> Any:
     """Return the function that works out a span's coefficients, in fp64, and stores them."""
-    body = _Body()
+    body, form = _Body(), variant.format
+    assert isinstance(form, SlotFormat)
 
     def read(leaf: Expr) -> str:
         return (
@@ -96,6 +97,8 @@ def coefficients(variant: Variant) -> Any:
     known: dict[Expr, str] = {}
     for place, node in enumerate(variant.program.coefficients, tables.FIRST_COEFFICIENT.value):
         value = evaluate(node, known, body.table(ops.OPS), read)
+        if form.bits <= 16:
+            value = body.assign("never_subnormal({})", value)
         body.lines.append(f"tl.store(out + {place}, {value})")
     return _function("coefficients", _COEFFICIENTS_SIGNATURE, *body.lines)
 

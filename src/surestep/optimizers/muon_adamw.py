@@ -1,0 +1,105 @@
+"""MuonAdamW: Muon for a model's hidden matrices, and AdamW for the rest."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from surestep import routing
+from surestep.optimizers.muon import (
+    COEFFICIENTS,
+    EPS,
+    MuonFamily,
+    MuonOptions,
+    muon_rule,
+    refuse_flattening,
+)
+from surestep.optimizers.options import Backend, Group, Options, WeightRounding
+from surestep.rules import muon
+from surestep.rules.declarations import ElementwiseRule
+
+_ADAMW = muon.AdamBesideMuon(amsgrad=False, decoupled_weight_decay=True)
+
+
+class MuonAdamW(MuonFamily):
+    """One optimizer for a whole model, with one learning rate on AdamW's scale.
+
+    Muon updates hidden matrices, convolutions and experts. AdamW updates embeddings, the output
+    head, routers, norms and biases. `describe` shows which got which. Each group's key "algorithm"
+    is "muon" or "adamw". Frozen parameters are left out.
+
+    Args:
+        model: Any module, also one that is wrapped, compiled or sharded by FSDP2.
+        lr: The learning rate of both.
+        weight_decay: Decoupled, for all but biases, norms and the like.
+        betas, eps: AdamW's.
+        momentum, nesterov, ns_coefficients, ns_steps, adjust_lr_fn: Muon's.
+        overrides: For names of parameters or modules, "muon", "adamw", or a dict of group options
+            such as {"split_rows": (q, k, v)}. A name may be a part of the full one, and hold `*`.
+        state_bits, weight_rounding, seed, backend, max_grad_norm, compact_checkpoints: See `Adam`.
+
+    Example:
+        >>> import torch, surestep
+        >>> layers = torch.nn.Embedding(9, 4), torch.nn.Linear(4, 4), torch.nn.Linear(4, 9, False)
+        >>> optimizer = surestep.MuonAdamW(torch.nn.Sequential(*layers), lr=3e-3)
+        >>> {row.name: row.algorithm for row in surestep.describe(optimizer).parameters}
+        {'1.weight': 'muon', '0.weight': 'adamw', '2.weight': 'adamw', '1.bias': 'adamw'}
+    """
+
+    _rule_type = muon.AdamBesideMuon
+    _takes_model = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float | Tensor = 0.1,
+        *,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float | Tensor = 1e-8,
+        momentum: float | Tensor = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = COEFFICIENTS,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = "match_rms_adamw",
+        overrides: Mapping[str, str | Mapping[str, Any]] | None = None,
+        state_bits: int | None = None,
+        weight_rounding: WeightRounding = "stochastic",
+        seed: int = 0,
+        backend: Backend = "auto",
+        max_grad_norm: float | Tensor | None = None,
+        compact_checkpoints: bool = False,
+    ) -> None:
+        defaults = {
+            "algorithm": "adamw",
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "betas": betas,
+            "eps": eps,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+        }
+        options = MuonOptions(backend, state_bits, weight_rounding, seed, compact_checkpoints)
+        if isinstance(model, nn.Module):
+            refuse_flattening(model.parameters())
+        groups = routing.groups(model, overrides or {}, defaults.keys() | options.names())
+        super().__init__(groups, defaults, options, max_grad_norm)
+
+    def _rule(self, group: Group, options: Options) -> ElementwiseRule:
+        rule, algorithm = muon_rule(group, options, EPS), group["algorithm"]
+        if not isinstance(algorithm, str) or algorithm not in routing.ALGORITHMS:
+            raise ValueError(f"Invalid algorithm: {algorithm!r}. Use one of {routing.ALGORITHMS}.")
+        return rule if algorithm == "muon" else _ADAMW
+
+    def _loaded_group(self, saved: Group, live: Group) -> Group:
+        if not isinstance(algorithm := saved.get("algorithm"), str):
+            raise ValueError("a group lacks 'algorithm', so it is another optimizer's.")
+        if algorithm != live["algorithm"]:
+            raise ValueError(
+                f"a group was saved for {algorithm}, and is {live['algorithm']}'s here. Pass the "
+                "overrides that the saved run had."
+            )
+        return super()._loaded_group(saved, live)

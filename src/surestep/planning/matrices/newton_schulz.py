@@ -1,0 +1,117 @@
+"""Make a batch of matrices nearly orthogonal, with torch's matrix products."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from surestep._torch_private import cpu_multiplies_bfloat16
+from surestep.rules.muon import Iteration
+
+_SMALLEST_NARROW_SIDE = 128
+"""On a CPU, smaller matrices take little time in fp32, which is more exact."""
+_CPU_BATCH = 2**20
+"""A batch of four times as many elements leaves the cache, and takes a tenth longer."""
+_STRIP_ROWS, _MOST_STRIPS = 256, 4
+"""Symmetric products on a CPU take 15 to 35% less time in strips. Thinner ones gain no more."""
+_GRAM_FROM = 1.5
+"""The ratio of the sides above which the Gram form takes fewer operations."""
+
+
+def batch_limit(device: torch.device) -> float:
+    """Return the elements above which a batch is slower than its parts."""
+    return _CPU_BATCH if device.type == "cpu" else math.inf
+
+
+def carrier_dtype(weight: torch.dtype, device: torch.device) -> torch.dtype:
+    """Return the dtype of directions. Ranks exchange them, so it is the same on any hardware."""
+    if weight == torch.float64:
+        return weight
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+@cache
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        is_old = not torch.version.hip and torch.cuda.get_device_capability(device)[0] < 8
+        return torch.float16 if is_old else torch.bfloat16
+    return torch.bfloat16 if device.type == "cpu" and cpu_multiplies_bfloat16() else torch.float32
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    is_small = x.is_cpu and min(x.shape[-2:]) < _SMALLEST_NARROW_SIDE
+    return x.dtype if is_small or x.dtype == torch.float64 else fastest_dtype(x.device)
+
+
+def orthogonalise(stack: Tensor, iteration: Iteration, factor: float) -> None:
+    """Replace each matrix by `factor` times the iteration's result."""
+    # Alone, a matrix takes the plain products, which on a CPU are up to twice as fast.
+    stack = stack.squeeze(0)
+    if stack.shape[-2] > stack.shape[-1]:
+        stack = stack.mT
+    wide = torch.promote_types(stack.dtype, torch.float32)
+    norms = torch.linalg.vector_norm(stack, dim=(-2, -1), keepdim=True, dtype=wide)
+    with torch.autocast(stack.device.type, enabled=False):
+        x = stack.div_(norms.clamp_(min=iteration.eps)).to(product_dtype(stack))
+        for count in _runs(iteration.steps, x):
+            x = _steps(x, iteration, count)
+    stack.copy_(x).mul_(factor)
+
+
+def _runs(steps: int, x: Tensor) -> list[int]:
+    """Return how many steps to take at a time."""
+    if x.shape[-1] <= _GRAM_FROM * x.shape[-2]:
+        return [1] * steps
+    pairs, rest = divmod(steps, 2)
+    return [2] * (pairs - 1) + [2 + rest] if pairs else [1] * rest
+
+
+def _steps(x: Tensor, iteration: Iteration, count: int) -> Tensor:
+    """Take several steps on the small matrix R = XX' alone, and then multiply X once.
+
+    A step multiplies X by P = a + bR + cRR, and so turns R into PRP. This is the Gram form of
+    Zhang et al. (Dao-AILab/gram-newton-schulz). Errors grow with `count`, so it must be small.
+    """
+    a, b, c = iteration.coefficients
+    r, product = _symmetric(x, x.mT), None
+    for left in reversed(range(count)):
+        # That is P - a. Added to it in 16 bits, the large a would hide its last digits.
+        z = _symmetric(r, r, r, beta=b, alpha=c)
+        if count == 1:
+            return _product(z, x, x, beta=a)
+        if left:
+            r = _symmetric(r, z, r, beta=a)
+            r = _symmetric(z, r, r, beta=a)
+        if product is None:
+            product = z
+            product.diagonal(dim1=-2, dim2=-1).add_(a)
+        else:
+            product = _symmetric(z, product, product, beta=a)
+    assert product is not None
+    return product @ x
+
+
+def _product(left: Tensor, right: Tensor, base: Tensor | None = None, **factors: float) -> Tensor:
+    """Return beta * base + alpha * left @ right."""
+    if base is None:
+        return left @ right
+    add: Callable[..., Tensor] = torch.addmm if left.dim() == 2 else torch.baddbmm
+    return add(base, left, right, **factors)
+
+
+def _symmetric(left: Tensor, right: Tensor, base: Tensor | None = None, **factors: float) -> Tensor:
+    """Return a `_product` that is symmetric. Of a large one, only the upper part is multiplied."""
+    rows = left.shape[-2]
+    strips = min(rows // _STRIP_ROWS, _MOST_STRIPS)
+    if strips < 2 or left.dim() > 2 or not left.is_cpu:
+        return _product(left, right, base, **factors)
+    result, height = left.new_empty(rows, rows), -(-rows // strips)
+    for top in range(0, rows, height):
+        strip = slice(top, top + height), slice(top, None)
+        part = _product(
+            left[strip[0]], right[:, top:], base if base is None else base[strip], **factors
+        )
+        result[strip], result[top + height :, strip[0]] = part, part[:, height:].mT
+    return result

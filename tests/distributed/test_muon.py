@@ -1,0 +1,268 @@
+"""Muon on real ranks."""
+
+import math
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from torch import distributed
+from torch.nn import Parameter
+
+import surestep
+from surestep.planning import shards
+from surestep.planning.matrices import newton_schulz, schedule, stage
+from surestep.planning.matrices.boxes import pieces
+from surestep.rules.muon import Iteration, Muon
+from tests.distributed.test_checkpoints import MODES, fit_on_six_batches, load, save
+from tests.distributed.wrappers import (
+    RANKS,
+    assert_same_on_every_rank,
+    fit,
+    local_state,
+    new_model,
+    whole,
+    whole_weights,
+    wrap,
+)
+from tests.rules.plain_muon import PlainMuon
+from tests.support import BF16, FP32, assert_identical, combinations, gradient
+
+FP64 = torch.float64
+
+
+def mesh_of(*sizes):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    return init_device_mesh("cpu", sizes)
+
+
+def spread(value, mesh, dims):
+    """`dims` has the tensor's dimension that each of the mesh's shards, or None."""
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    return distribute_tensor(value, mesh, [Replicate() if d is None else Shard(d) for d in dims])
+
+
+def set_gradients(params, step):
+    from torch.distributed.tensor import distribute_tensor
+
+    for index, param in enumerate(params):
+        grad = gradient(torch.empty(param.shape, dtype=param.dtype), step, index)
+        is_sharded = shards.is_dtensor(param)
+        param.grad = (
+            distribute_tensor(grad, param.device_mesh, param.placements) if is_sharded else grad
+        )
+
+
+GROUPS = [
+    ({}, [(7, 12), (12, 7), (7, 12), (1, 9), (9, 1), (2, 2)]),
+    ({"matrices": "flattened"}, [(5, 3, 2, 2)]),
+    ({"matrices": "stacked"}, [(5, 8, 8), (1, 6, 4), (131, 3, 5), (3, 2, 4, 6)]),
+    ({"split_rows": (6, 2, 3)}, [(11, 5)]),
+    ({"matrices": "stacked", "split_rows": (2, 5)}, [(3, 7, 4)]),
+    ({"matrices": "transposed", "split_rows": (4, 5)}, [(6, 9)]),
+]
+
+
+def follow_the_plain_loop(sizes, dims, backend, wave_bytes):
+    mesh, runs = mesh_of(*sizes), []
+    stage._shares.cache_clear()
+    for place in (lambda value: spread(value, mesh, dims), lambda value: value):
+        groups = [
+            {"params": [Parameter(place(gradient(torch.empty(s, dtype=FP64), 9))) for s in shapes]}
+            | options
+            for options, shapes in GROUPS
+        ]
+        groups.append({"params": [Parameter(torch.ones(3, 4, dtype=FP64))]})
+        optimizer = (
+            PlainMuon(groups, lr=0.1) if runs else surestep.Muon(groups, lr=0.1, backend=backend)
+        )
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        with mock.patch.object(schedule, "WAVE_BYTES", wave_bytes):
+            for step in range(3):
+                set_gradients(params, step)
+                optimizer.step()
+        assert runs or {entry["step"].item() for entry in optimizer.state.values()} == {3}
+        runs.append(list(map(whole, params)))
+    stage._shares.cache_clear()
+    torch.testing.assert_close(*runs, rtol=1e-9, atol=1e-9)
+    assert_same_on_every_rank(runs[0])
+
+
+LAYOUTS = [
+    ((1,), (0,)),
+    ((3,), (0,)),
+    ((3,), (1,)),
+    ((2,), (None,)),
+    ((2, 2), (None, 0)),
+    ((2, 2), (0, 1)),
+    ((2, 2), (0, 0)),
+    ((2, 2), (1, None)),
+]
+
+
+@combinations(layout=LAYOUTS, backend=["llvm", "portable"], wave_bytes=[schedule.WAVE_BYTES, 1200])
+def test_any_placement_with_uneven_and_empty_shards_follows_the_plain_loop(ranks, case):
+    sizes, dims = case["layout"]
+    ranks(math.prod(sizes), follow_the_plain_loop, sizes, dims, case["backend"], case["wave_bytes"])
+
+
+def share_out(sizes, dims, shape, collectives):
+    mesh, sizes_seen = mesh_of(*sizes), []
+    params = [
+        Parameter(spread(torch.ones(shape), mesh, dims)) for _ in range(24 // math.prod(shape[:-2]))
+    ]
+    optimizer = surestep.Muon(params, matrices="stacked")
+    set_gradients(params, 0)
+    real = newton_schulz.orthogonalise
+
+    def recording(stack, *how):
+        sizes_seen.append(stack.shape)
+        real(stack, *how)
+
+    with (
+        mock.patch.object(newton_schulz, "orthogonalise", recording),
+        mock.patch.object(
+            distributed, "all_to_all_single", wraps=distributed.all_to_all_single
+        ) as calls,
+    ):
+        optimizer.step()
+    assert sizes_seen == [(24 // distributed.get_world_size(), *shape[-2:])]
+    assert optimizer.state[params[0]]["momentum_buffer"].shape == shards.local(params[0]).shape
+    assert calls.call_count == collectives
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dims", "shape", "collectives"),
+    [
+        ((3,), (0,), (16, 40), 2),
+        ((2, 2), (None, 0), (16, 40), 3),
+        ((2, 2), (0, 1), (16, 40), 4),
+        ((3,), (0,), (6, 16, 40), 0),
+        ((3,), (2,), (6, 16, 40), 2),
+    ],
+    ids=["fsdp2", "hsdp", "fsdp2 and tp", "whole experts", "experts under tp"],
+)
+def test_each_matrix_has_one_owner_and_each_rank_as_many(ranks, sizes, dims, shape, collectives):
+    ranks(math.prod(sizes), share_out, sizes, dims, shape, collectives)
+
+
+def test_the_work_of_unlike_matrices_is_shared_out_evenly():
+    rule = Muon(True, Iteration((3, -4, 2), 5, 0), "original", None, None)
+    shapes = [(4096, 4096)] * 2 + [(1024, 4096)] * 2 + [(14336, 4096)] * 2 + [(4096, 14336)]
+    sources = tuple(
+        schedule.Source(
+            rule,
+            s,
+            tuple(((i,), (run, range(s[1]))) for i, run in enumerate(pieces(range(s[0]), 8))),
+            False,
+        )
+        for s in shapes * 32
+    )
+    waves = schedule.waves(sources, schedule.capacity(sources, 2))
+    slowest = total = 0
+    for wave in waves:
+        work = Counter()
+        for item, owner in wave.owners.items():
+            work[owner] += item.cost
+        slowest, total = slowest + max(work.values()), total + work.total()
+    assert slowest < 1.05 * total / 8
+    assert len(waves) < 20
+
+
+def miss_gradients(clip):
+    mesh, rank = mesh_of(3), distributed.get_rank()
+    params = [Parameter(spread(torch.ones(6, 8), mesh, (0,))) for _ in range(4)]
+    optimizer = surestep.Muon(params, lr=0.1, max_grad_norm=clip)
+    for step, missing in enumerate([[], [0], [rank], range(4) if rank else [], range(4), []]):
+        set_gradients(params, step)
+        for index in missing:
+            params[index].grad = None
+        before = [shards.local(param).clone() for param in params]
+        optimizer.step()
+        moved = [not torch.equal(shards.local(p), old) for p, old in zip(params, before)]
+        assert moved == [index not in missing for index in range(4)]
+    if clip:
+        before = local_state(optimizer)
+        shards.local(params[0].grad)[0] = math.nan if rank == 1 else 0
+        optimizer.step()
+        assert_identical(local_state(optimizer), before)
+    assert all(whole(param).isfinite().all() for param in params)
+
+
+@pytest.mark.parametrize("clip", [None, 1.0])
+def test_a_missing_gradient_on_any_rank_hangs_none(ranks, clip):
+    ranks(3, miss_gradients, clip)
+
+
+def build(wrapper, dtype=FP32, **options):
+    model = wrap(new_model(dtype), wrapper)
+    return model, surestep.MuonAdamW(model, **{"lr": 0.01, "eps": 1e-4, **options})
+
+
+def follow_an_unsharded_run(wrapper):
+    model, optimizer = build(wrapper, FP64, max_grad_norm=0.01)
+    reference = surestep.MuonAdamW(plain := new_model(FP64), lr=0.01, eps=1e-4, max_grad_norm=0.01)
+    for step in range(3):
+        fit(model, optimizer, wrapper, steps=1, start=step)
+        for ours, theirs in zip(model.parameters(), plain.parameters()):
+            theirs.grad = whole(ours.grad)
+        reference.step()
+    torch.testing.assert_close(whole_weights(model), whole_weights(plain), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2", "hsdp", "tp", "fsdp2-tp"])
+def test_under_each_wrapper_it_follows_an_unsharded_run(ranks, wrapper):
+    ranks(RANKS[wrapper], follow_an_unsharded_run, wrapper)
+
+
+def resume(wrapper, mode, compact, folder):
+    options = {"state_bits": 8, "weight_rounding": "compensated", "compact_checkpoints": compact}
+    unbroken, resumed = build(wrapper, BF16, **options), build(wrapper, BF16, lr=0.5, **options)
+    fit(*unbroken, wrapper)
+    save(*unbroken, folder, mode)
+    load(*resumed, folder, mode)
+    for run in (unbroken, resumed):
+        fit(*run, wrapper, steps=2, start=3)
+    assert_identical(local_state(resumed[1]), local_state(unbroken[1]))
+    if wrapper == "ddp":
+        assert_same_on_every_rank(local_state(resumed[1]))
+
+
+@combinations(wrapper=["ddp", "fsdp2", "fsdp2-tp"], mode=list(MODES), compact=[False, True])
+def test_resume_is_bit_for_bit_and_so_are_replicas(ranks, case, tmp_path):
+    ranks(RANKS[case["wrapper"]], resume, *case.values(), tmp_path)
+
+
+def go_on(folder, is_first):
+    model, optimizer = build("fsdp2", FP64)
+    if is_first:
+        fit_on_six_batches(model, optimizer, 0)
+        save(model, optimizer, folder, "sharded")
+    else:
+        load(model, optimizer, folder, "sharded")
+    fit_on_six_batches(model, optimizer, 3)
+    weights = whole_weights(model)
+    if not is_first:
+        # The model's loss is in fp32.
+        torch.testing.assert_close(weights, torch.load(folder / "end.pt"), rtol=0, atol=1e-5)
+    elif distributed.get_rank() == 0:
+        torch.save(weights, folder / "end.pt")
+
+
+def test_a_checkpoint_of_two_ranks_goes_on_on_three(ranks, tmp_path):
+    ranks(2, go_on, tmp_path, True)
+    ranks(3, go_on, tmp_path, False)
+
+
+def refuse_flat_parameters(wrapper):
+    model = wrap(new_model(), wrapper)
+    for make in (surestep.MuonAdamW, lambda model: surestep.Muon(model.parameters())):
+        with pytest.raises(ValueError, match="under FSDP1, which flattens"):
+            make(model)
+
+
+@pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp1-orig"])
+def test_fsdp1_is_refused(ranks, wrapper):
+    ranks(2, refuse_flat_parameters, wrapper)
