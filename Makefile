@@ -69,7 +69,7 @@ REPORT := gpu-report.json
 # Most important first.
 GPU_TESTS := tests/backends/test_agreement.py tests/backends/triton/test_gpu.py \
 	tests/optimizers/test_in_backward.py tests/distributed/test_gpu.py tests/rules \
-	tests/planning/test_layouts.py tests/optimizers/test_low_precision.py \
+	tests/planning tests/optimizers/test_low_precision.py \
 	tests/optimizers/test_micro_adam.py tests/optimizers/test_muon.py tests/optimizers/test_clipping.py \
 	tests/optimizers/test_checkpoint.py tests/state
 GPU_TESTS += $(filter-out $(GPU_TESTS),$(wildcard tests/optimizers/test_*.py))

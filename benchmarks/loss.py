@@ -12,7 +12,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.loss_runs import MICRO, OUR_MUONS, SETUPS, TASKS, Task, reference_of, train
+from benchmarks.loss_runs import (
+    BITSANDBYTES,
+    MICRO,
+    OUR_MUONS,
+    REFERENCE,
+    SETUPS,
+    TASKS,
+    Task,
+    reference_of,
+    train,
+)
 
 Results = dict[str, Any]
 
@@ -29,6 +39,7 @@ def wanted_runs(task: Task) -> Iterator[tuple[str, float, int]]:
     yield from ((setup, lr, 0) for setup, lrs in swept(task).items() for lr in lrs)
     for seed in range(task.seeds):
         yield from ((setup, task.lr(setup), seed) for setup in SETUPS)
+        yield from ((s, lr, seed) for s in (REFERENCE, BITSANDBYTES) for lr in task.close_lrs)
 
 
 def curves(results: Results, name: str) -> dict[str, list[list[float]]]:

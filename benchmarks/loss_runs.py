@@ -30,6 +30,7 @@ _PEERS = {peer.name: peer for peer in PEERS}
 _COMPENSATED = Contender("", "surestep:AdamW", {"weight_rounding": "compensated"})
 
 REFERENCE, MICRO = "torch, fp32", "surestep MicroAdam, fp32"
+BITSANDBYTES = "bitsandbytes 8-bit, fp32"
 LION, SGD = "lion-pytorch, fp32", "torch SGD, fp32"
 MUON, OUR_MUONS = (
     "torch Muon and AdamW, fp32",
@@ -45,7 +46,7 @@ SETUPS = {
     "surestep 4-bit, bf16": (adamw(4), BF16),
     "surestep 16-bit compensated, bf16": (_COMPENSATED, BF16),
     "torch, bf16": (BASELINE, BF16),
-    "bitsandbytes 8-bit, fp32": (_PEERS["bitsandbytes 8-bit"], FP32),
+    BITSANDBYTES: (_PEERS["bitsandbytes 8-bit"], FP32),
     "torchao 8-bit, fp32": (_PEERS["torchao 8-bit"], FP32),
     "torchao 4-bit, fp32": (_PEERS["torchao 4-bit"], FP32),
     "DeepSpeed CPUAdam, fp32": (_PEERS["DeepSpeed CPUAdam"], FP32),
@@ -87,6 +88,8 @@ class Task:
     sweeps: dict[str, tuple[float, ...]]
     """Both are by reference. Its lr is the best of its sweep."""
     seeds: int
+    close_lrs: tuple[float, ...] = ()
+    """Around AdamW's, for every seed of AdamW and of bitsandbytes, whose steps are longer."""
 
     def lr(self, setup: str) -> float:
         return self.lrs[reference_of(setup)]
@@ -136,6 +139,7 @@ TASKS = {
             MUON: (3e-3, 1e-2, 3e-2),
         },
         seeds=5,
+        close_lrs=(2.3e-3, 3e-3, 3.9e-3),
     ),
     "finetune": Task(
         "Fine-tuning distilgpt2",

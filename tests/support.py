@@ -232,6 +232,10 @@ def all_params(optimizer):
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
+def last_selection(optimizer):
+    return [*optimizer._planner._plans[0]._selections.values()][-1]
+
+
 def set_gradients(optimizer, step):
     for index, param in enumerate(all_params(optimizer)):
         param.grad = gradient(param, step, index)

@@ -1,6 +1,7 @@
 """Each private name of torch's still does what surestep relies on."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from surestep.backends.llvm import threads
 
 def test_the_guard_tells_every_difference_but_the_address():
     tensor = torch.ones(4, 4, dtype=torch.complex64)
-    matches = private.metadata_guard([tensor])
+    matches = partial(private.matches, private.metadata_guard([tensor]))
     assert matches(tensor.clone())
     others = [tensor[:2], tensor.t(), tensor.to(torch.complex128), tensor.to("meta"), None]
     others += [

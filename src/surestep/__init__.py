@@ -1,5 +1,6 @@
 """Optimizers for PyTorch that are fast, small, and right in every combination."""
 
+from surestep.backends.contract import FallbackWarning
 from surestep.compile.blocks import compile_blocks
 from surestep.compile.watch import watch_compiles
 from surestep.export import fp32_state_dict
@@ -11,7 +12,6 @@ from surestep.optimizers.micro_adam import MicroAdam
 from surestep.optimizers.muon import Muon
 from surestep.optimizers.muon_adamw import MuonAdamW
 from surestep.optimizers.sgd import SGD
-from surestep.planning.planner import FallbackWarning
 from surestep.report import describe
 from surestep.trainer import for_trainer
 

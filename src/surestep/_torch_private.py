@@ -31,16 +31,19 @@ def extension_path() -> str:
     return str(torch._C.__file__)
 
 
-def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Return a test of whether its arguments match `tensors` in all but address and values.
+MetadataGuard = Any
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+matches: Callable[..., bool] = _TensorGuards.check
+"""`matches(guard, *tensors)` says whether they differ only in address and values."""
+
+
+def metadata_guard(tensors: Sequence[Tensor]) -> MetadataGuard:
+    """Return a record of these tensors' metadata, for `matches`.
 
     That covers type, dtype, device, layout, shape, strides and the lazy conjugate and negative
     bits. Dynamo's guard does it five times as fast as the public attributes, and holds no tensor.
     """
-    guards: Any = torch._C._dynamo.guards  # type: ignore[attr-defined]
-    guard = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    check: Callable[..., bool] = guard.check
-    return check
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

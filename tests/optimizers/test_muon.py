@@ -27,6 +27,7 @@ from tests.support import (
     combinations,
     gradient,
     laid_out,
+    last_selection,
     refused,
     set_gradients,
     snapshot,
@@ -246,7 +247,7 @@ def test_a_stack_that_is_cut_into_waves_keeps_its_state_and_its_noise(
             optimizer := surestep.Muon(params, matrices="stacked", ns_steps=0, **options), steps=2
         )
         runs.append(snapshot(optimizer))
-    assert len(optimizer._planner._plans[0].waves) > 1
+    assert len(last_selection(optimizer).waves) > 1
     assert_identical(*runs)
 
 

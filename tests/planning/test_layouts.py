@@ -228,21 +228,6 @@ def test_parameters_that_share_memory_are_updated_in_turn(target):
     assert_follows(ours, theirs)
 
 
-def test_plans_are_reused_for_sets_of_gradients_that_take_turns(monkeypatch):
-    params, plans = [Parameter(torch.ones(5)) for _ in range(3)], []
-    ours, theirs = surestep.Adam(params, lr=0.1), torch.optim.Adam(clones(params), lr=0.1)
-    plan = ours._planner._inspect
-    monkeypatch.setattr(ours._planner, "_inspect", lambda *a: plans.append(None) or plan(*a))
-    train(ours, theirs, steps=1)
-    for step in range(9):
-        for optimizer in (ours, theirs):
-            optimizer.zero_grad()
-            all_params(optimizer)[step % 3].grad = gradient(params[0], step)
-            optimizer.step()
-    assert len(plans) == 4
-    assert_follows(ours, theirs)
-
-
 def test_autograd_sees_the_write(setup, target):
     optimizer = setup.build(params := setup.params(target, [(5,)]), target)
     loss = (params[0] * params[0]).sum()

@@ -1,8 +1,9 @@
 """What planning hands to a backend: a kernel variant, runs of elements, and hyperparameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,11 +14,14 @@ from torch import Tensor
 from surestep.rules.declarations import GRAD_SCALE, ElementwiseRule, Rule
 from surestep.rules.tracing import Program, trace
 from surestep.state.formats import Buffer, Format, SlotFormat
+from surestep.state.noise import LANE_STRIDE
 
 Addresses = NDArray[np.int64]
 """One row for each span: the weight, the gradient, the step counter, then the format's buffers."""
 
 WEIGHT, GRAD, STEP, FIRST_BUFFER = range(4)
+NO_GRADIENT = -1
+"""In place of a gradient's address. A kernel then touches nothing of that span, nor its counter."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,14 @@ class Variant:
         return isinstance(self.rule, ElementwiseRule)
 
     @property
+    def only_copies(self) -> bool:
+        return isinstance(self.rule, ElementwiseRule) and self.rule.only_copies
+
+    @property
+    def lane_stride(self) -> int:
+        return 0 if self.only_copies else LANE_STRIDE
+
+    @property
     def precision(self) -> torch.dtype:
         """The narrowest arithmetic. MicroAdam's direction is fp32, even for fp64 weights."""
         return self.compute_dtype if self.is_elementwise else torch.float32
@@ -59,6 +71,13 @@ class Variant:
             **dict(enumerate(self.format.buffers, FIRST_BUFFER)),
         }
 
+    @cached_property
+    def read_only(self) -> set[int]:
+        """The columns of the streams to which a kernel must not write."""
+        if not self.only_copies:
+            return {GRAD}
+        return {GRAD, WEIGHT} if self.program.keeps_weight else self.streams.keys() - {WEIGHT}
+
 
 class Span(NamedTuple):
     """A dense run of one parameter's real numbers, which starts on a block boundary."""
@@ -70,6 +89,11 @@ class Span(NamedTuple):
     """The index, in the whole unsharded parameter, of the run's first 64 elements."""
     is_last: bool
     """Whether the run ends the parameter, so that its step counter advances afterwards."""
+
+
+def table_of(rows: Sequence[Sequence[int]]) -> NDArray[np.int64]:
+    """Return rows of one length as an array. `np.array` is slow on named tuples."""
+    return np.fromiter(chain.from_iterable(rows), np.int64).reshape(len(rows), -1)
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -141,6 +165,10 @@ class Kernel(Protocol):
 
     def bind_norm(self, spans: list[Span]) -> Callable[[NDArray[np.int64]], Tensor]:
         """Return a function from the gradients' addresses to the fp64 sum of their squares."""
+
+
+class FallbackWarning(UserWarning):
+    """`backend="auto"` could not use a fused kernel, and uses the slower portable backend."""
 
 
 class UnavailableError(RuntimeError):

@@ -1,5 +1,7 @@
 """Try a backend on scratch input beside torch ops on the CPU, before it touches real weights."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from surestep.backends.contract import (
     Variant,
     widest_float,
 )
+from surestep.rules.conversion import Decode, Encode
 from surestep.state import counter
 
 FAILED = "disagrees with the portable backend"
@@ -77,9 +80,12 @@ def _probe(variant: Variant) -> dict[str, Tensor]:
         for s in variant.streams.values()
     }
     tensors["step"] = torch.zeros(1, dtype=torch.float32, device="cpu")
+    warming = variant
+    if isinstance(variant.rule, Decode):  # Which would leave the state at zero.
+        warming = replace(variant, rule=Encode(variant.rule.signed))
     for step in range(comparison.WARM_STEPS + 1):
         if step:
-            tensors = _portable_step(variant, tensors, _hyper(variant))
+            tensors = _portable_step(warming, tensors, _hyper(variant))
         random = torch.empty(2, _SPAN.length, dtype=torch.float32, device="cpu")
         weight, grad = random.normal_(generator=generator)
         tensors["weight"].copy_(comparison.probe_weights(weight))

@@ -1,6 +1,7 @@
 """Time optimizer steps beside torch's and any installed peers.
 
-Each optimizer takes one step a round, in turn, on the same weights and gradients. Python's
+Each optimizer takes one step a round, in turn, on the same weights and gradients, which move
+between steps as they do in training. Python's
 overhead is included. Close other programs first.
 """
 
@@ -65,7 +66,10 @@ def _device(text: str) -> torch.device:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--workload", action="append", choices=WORKLOADS, help="repeatable; default: the first six"
+        "--workload",
+        action="append",
+        choices=WORKLOADS,
+        help="repeatable; default: the first seven",
     )
     parser.add_argument("--device", type=_device, help="default: cuda if there is one, else cpu")
     parser.add_argument("--rounds", type=_positive, default=31, help="default: %(default)s")
@@ -104,15 +108,16 @@ def measure(
     count = sum(param.numel() for param in params)
     result = Result(name, str(dtype).removeprefix("torch."), len(params), count)
     steps: dict[str, Callable[[], object]] = {}
-    traffic = {}
+    traffic, plains = {}, list(map(_plain, params)) if workload.sharded else []
     entrants = _field(workload, dtype, not options.no_peers)
     for contender in entrants:
         advance(f"{name}, {result.dtype}: starting {contender.name}")
         row = Row(contender.name)
         result.rows.append(row)
         try:
-            given = list(map(_plain, params)) if contender.on_local_tensors else params
-            optimizer = contender.build(workload.groups(given))
+            optimizer = contender.build(
+                workload.groups(plains if contender.on_local_tensors else params)
+            )
             step = contender.stepper(optimizer, workload.max_grad_norm)
             row.first_step_s = timing.seconds(step, device)
             for _ in range(_WARM_STEPS if contender is contenders.MICRO_ADAM else 1):
@@ -129,14 +134,14 @@ def measure(
 
     steps[_FLOOR], streamed = floor.streaming_loop(params)
     label = f"{name}, {result.dtype}: timing"
-    times = timing.interleave(steps, options.rounds, device, lambda: advance(label))
+    prepare = workload.backward_passes(params + plains)
+    times = timing.interleave(steps, options.rounds, device, lambda: advance(label), prepare)
     result.stream_gb_per_s = streamed / statistics.median(times[_FLOOR]) / 1e9
     for row, contender in zip(result.rows, entrants):
         if seconds := times.get(row.optimizer):
             row.step_ms = statistics.median(seconds) * 1e3
-            row.over_floor = (
-                timing.ratio(seconds, times[_FLOOR]) * streamed / traffic[row.optimizer]
-            )
+            moved = traffic[row.optimizer] * (1 - workload.idle / len(params))
+            row.over_floor = timing.ratio(seconds, times[_FLOOR]) * streamed / moved
             if BASELINE.name in times:
                 row.over_torch_fused = timing.ratio(seconds, times[BASELINE.name])
             if contender.reference in times:

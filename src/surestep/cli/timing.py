@@ -32,13 +32,18 @@ def interleave(
     rounds: int,
     device: torch.device,
     after_round: Callable[[], None] = lambda: None,
+    prepare: Callable[[int], None] = lambda _: None,
 ) -> dict[str, list[float]]:
-    """Return each function's seconds in each round. The order changes from round to round."""
+    """Return each function's seconds in each round. The order changes from round to round.
+
+    `prepare` is given the round's number before each call, and is not timed.
+    """
     times: dict[str, list[float]] = {name: [] for name in functions}
     reference, shuffler = next(iter(times.values())), random.Random(0)
     for index in range(rounds):
         for name in shuffler.sample(list(functions), len(functions)):
             if index < _SLOW_ROUNDS or min(times[name]) < _SLOW * min(reference):
+                prepare(index)
                 times[name].append(seconds(functions[name], device))
         after_round()
     return times

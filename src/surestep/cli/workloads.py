@@ -1,6 +1,8 @@
 """The parameter shapes that the benchmark steps over."""
 
 import atexit
+import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
+_MOVED = 2**20
 
 
 def _gpt2(layers: int, width: int) -> list[Shape]:
@@ -68,6 +71,8 @@ class Workload:
     """Whether the parameters are FSDP2's DTensors. A step makes no collective, so one rank does."""
     max_grad_norm: float | None = None
     for_muon: bool = False
+    idle: int = 0
+    """How many tensors have no gradient. They are drawn anew at each step."""
 
     def parameters(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
         generator = torch.Generator(device).manual_seed(0)
@@ -78,6 +83,23 @@ class Workload:
             params.append(torch.nn.Parameter(weight.normal_(0, 0.02, generator=generator)))
             params[-1].grad = torch.empty_like(weight).normal_(0, 1e-3, generator=generator)
         return _fully_shard(params) if self.sharded else params
+
+    def backward_passes(self, params: list[Tensor]) -> Callable[[int], None]:
+        """Return a function that sets the gradients of a round, at other addresses than the last.
+
+        That is what `zero_grad()` and a backward pass do. Large tensors keep theirs.
+        """
+        grads: list[Any] = [param.grad for param in params]
+        others = [grad.clone() if grad.numel() <= _MOVED else grad for grad in grads]
+
+        def set_gradients(number: int) -> None:
+            nonlocal grads, others
+            grads, others = others, grads
+            idle = set(random.Random(number).sample(range(len(params)), self.idle))
+            for index, (param, grad) in enumerate(zip(params, grads)):
+                param.grad = None if index in idle else grad
+
+        return set_gradients
 
     def groups(self, params: list[Tensor]) -> list[dict[str, Any]]:
         size = self.group_size
@@ -90,6 +112,7 @@ class Workload:
 
 
 _LORA: list[Shape] = [(8, 1024), (1024, 8)] * 224
+_EXPERTS: list[Shape] = [(64, 128), (128, 64)] * 1000
 
 WORKLOADS = {
     "distilgpt2": Workload("distilgpt2's shapes", _gpt2(6, 768), all_formats=True),
@@ -103,6 +126,8 @@ WORKLOADS = {
         all_formats=True,
         for_muon=True,
     ),
+    "experts": Workload("experts, half of them idle", _EXPERTS, idle=1000),
+    "one-idle": Workload("experts, one of them idle", _EXPERTS, idle=1, by_default=False),
     "fsdp2": Workload("distilgpt2 under FSDP2", _gpt2(6, 768), by_default=False, sharded=True),
     "fsdp2-lora": Workload("small tensors under FSDP2", _LORA, by_default=False, sharded=True),
     "1b": Workload("a GPT of 1B parameters", _gpt2(18, 2048), all_formats=True, by_default=False),

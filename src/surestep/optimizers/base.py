@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import asdict
 from functools import partial
-from itertools import chain, compress, repeat
+from itertools import chain, compress, islice, repeat
 from operator import attrgetter
 from typing import Any, ClassVar, overload
 
@@ -58,6 +58,7 @@ class FusedOptimizer(Optimizer):
         return self._rule_type()
 
     def _format(self, param: Tensor, rule: Rule, group: Group, options: Options) -> Format:
+        """It may depend on the parameter only through its dtype and its number of elements."""
         raise NotImplementedError
 
     def _check_members(self, params: list[Any], group: Group, options: Options) -> None:
@@ -197,22 +198,27 @@ class FusedOptimizer(Optimizer):
     ) -> list[Request]:
         """Describe the chosen parameters, or all of them."""
         _refuse_duplicates(all_params(groups))
-        places = [(g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))]
-        rules, requests = list(map(self._rule, groups, map(_options_of, settings))), []
-        for g, i in compress(places, chosen or repeat(True)):
-            group, param, (options, start) = groups[g], groups[g]["params"][i], settings[g]
-            names = group.get("param_names", ())
+        requests, flags = [], iter(chosen or repeat(True))
+        for g, (group, (options, start)) in enumerate(zip(groups, settings)):
+            params, names, rule = (
+                group["params"],
+                group.get("param_names", ()),
+                self._rule(group, options),
+            )
             # An engine such as DeepSpeed replaces the parameters, and leaves their names.
-            is_named = len(names) == len(group["params"])
-            label = f"parameter '{names[i]}'" if is_named else f"parameter {i} of group {g}"
-            form = self._format(param, rules[g], group, options)
+            is_named = len(names) == len(params)
             how = (
                 options.backend,
                 options.weight_rounding,
                 options.seed,
                 options.compact_checkpoints,
             )
-            requests.append(Request(param, label, g, start + i, rules[g], form, *how))
+            formats: dict[tuple[torch.dtype, int], Format] = {}
+            for i, param in compress(enumerate(params), list(islice(flags, len(params)))):
+                label = f"parameter '{names[i]}'" if is_named else f"parameter {i} of group {g}"
+                if (form := formats.get(kind := (param.dtype, param.numel()))) is None:
+                    form = formats[kind] = self._format(param, rule, group, options)
+                requests.append(Request(param, label, g, start + i, rule, form, *how))
         return requests
 
     @hidden_from_dynamo

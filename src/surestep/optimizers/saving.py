@@ -10,6 +10,7 @@ from torch import Tensor
 from surestep._torch_private import is_fsdp1_shard
 from surestep.optimizers.plain import plain
 from surestep.planning import shards, stacks
+from surestep.planning.conversion import KernelConverter
 from surestep.planning.parameters import Request
 from surestep.state import compact
 from surestep.state.coded import CodedTensor
@@ -142,7 +143,8 @@ def _saved_entry(
         return {}
     param, entry = request.param, {key: shards.local(value) for key, value in live.items()}
     is_compact, form = _is_compact(request), request.format
-    how = Saving(device, is_compact, _coded_layout(param) if is_compact else None)
+    layout = _coded_layout(param) if is_compact else None
+    how = Saving(device, is_compact, layout, KernelConverter(request.backend))
     saved = keeper.save(entry, form, tuple(shards.local(param).shape), how)
     for key in [key for key in keeper.shaped_keys if saved.get(key) is not None]:
         value = saved[key]

@@ -8,19 +8,29 @@ import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import compress
 from operator import add, attrgetter, itemgetter, le, mul
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from surestep._torch_private import copy_all, metadata_guard
+from surestep._torch_private import MetadataGuard, copy_all, matches, metadata_guard
 from surestep.backends import portable
-from surestep.backends.contract import FIRST_BUFFER, GRAD, STEP, WEIGHT, Hyper
+from surestep.backends.contract import (
+    FIRST_BUFFER,
+    GRAD,
+    NO_GRADIENT,
+    STEP,
+    WEIGHT,
+    Hyper,
+    table_of,
+)
 from surestep.planning import staging
-from surestep.planning.parameters import Checked, Route
-from surestep.state import counter, layout
+from surestep.planning.members import Member
+from surestep.planning.parameters import Route
+from surestep.state import counter
 from surestep.state.formats import BLOCK, Buffer
 from surestep.state.keeper import Entry
 
@@ -32,123 +42,134 @@ _PORTABLE_CHUNK_CPU, _PORTABLE_CHUNK = 2**17, 2**19
 _encoding_of, _bytes_of = attrgetter("encoding"), attrgetter("store.current")
 
 
-def _picker(indices: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+def picker(indices: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """Return a quick function that picks these items of a list."""
-    run = range(indices[0], indices[0] + len(indices))
+    run = range(indices[0], indices[0] + len(indices)) if indices else range(0)
     return itemgetter(slice(run.start, run.stop)) if indices == list(run) else itemgetter(*indices)
 
 
-class Window(NamedTuple):
-    """A run of a parameter, for which scratch stands in for the weight or for the gradient.
-
-    A pass that writes scratch in place of the weight does not end the step, and leaves its counter.
-    """
-
-    column: int
-    start: int
-    stop: int
-    place: int
-    """Where the run starts in the scratch."""
-
-
-class Member(NamedTuple):
-    checked: Checked
-    position: int
-    """Its index among the step's weights and gradients."""
-    entry_position: int
-    turn: int
-    window: Window | None = None
+def _masked(values: Sequence[Any], mask: Sequence[bool] | None) -> Sequence[Any]:
+    return values if mask is None else list(compress(values, mask))
 
 
 class Batch(ABC):
-    def __init__(self, given: list[Member]) -> None:
-        members = [member.checked for member in given]
-        windows = [member.window for member in given if member.window]
+    def __init__(self, members: list[Member]) -> None:
+        traits = [member.traits for member in members]
+        self.route, self.turn, self._count = traits[0].route, members[0].turn, len(members)
+        self.format, keys = self.route.variant.format, traits[0].format.keys
+        self.groups = sorted({member.span.group for member in members})
+        self.pick = picker([member.position for member in members])
+        """Picks its items from a list that has one for each of the step's parameters."""
+
+        windows = [member.window for member in members if member.window]
         self._replaced = windows[0].column if windows else None
         self._ranges = [range(window.start, window.stop) for window in windows]
         self._shifts = [window.place - window.start for window in windows]
-        self.route = members[0].route
-        self.format = self.route.variant.format
-        self._pick, self._pick_entries = (
-            _picker([member.position for member in given]),
-            _picker([member.entry_position for member in given]),
-        )
-        self._count = len(members)
-        self.groups = sorted({member.request.group for member in members})
 
-        entries = [member.entry for member in members]
-        self._getters = list(map(itemgetter, self.format.keys))
+        self._getters = list(map(itemgetter, keys))
         self._encodings = [
-            [entry[key].encoding for entry in entries] if key in self.format.coded_keys else None
-            for key in self.format.keys
+            [each.encodings[i] for each in traits] if key in traits[0].format.coded_keys else None
+            for i, key in enumerate(keys)
         ]
-        tensors = [member.weight for member in members]
-        self._add_state(tensors, entries)
-        tensors += [member.grad for member in members]
-        self._grad_extents = [layout.extent(member.grad) for member in members]
-        self._grad_itemsizes = [m.grad.itemsize if m.layout.numel else 0 for m in members]
-        self._matches = metadata_guard(tensors)
+        self._guards = [each.guard for each in traits]
+        self._whole_guard: MetadataGuard | None = None
+        self._grad_extents = [each.grad_extent for each in traits]
+        self._grad_itemsizes = [each.grad_itemsize for each in traits]
 
-        # For each column of the address table: which run of `tensors` it lies in, and where.
-        self._runs = {WEIGHT: 0, GRAD: 1 + len(self.format.keys), STEP: 1}
+        # For each column of the address table: which run of a step's tensors it lies in, and where.
+        self._runs = {WEIGHT: 0, GRAD: 1 + len(keys), STEP: 1}
         self._offsets = np.zeros((self._count, FIRST_BUFFER + len(self.format.buffers)), np.int64)
-        counts = [self.format.count(member.layout) for member in members]
+        lengths: Any = np.array([member.span.length for member in members], np.int64)
         for column, buffer in enumerate(self.format.buffers, FIRST_BUFFER):
-            self._runs[column] = 1 + self.format.keys.index((buffer.follows or buffer).key)
+            self._runs[column] = 1 + keys.index((buffer.follows or buffer).key)
             if buffer.follows:
-                self._offsets[:, column] = [buffer.follows.nbytes(n, BLOCK) for n in counts]
-        self._addresses, self._pointers = self._offsets.copy(), self._pointers_of(tensors)
-        for column in self._runs if self._pointers else ():
-            self._addresses[:, column] += self._column(self._pointers, column)
+                self._offsets[:, column] = buffer.follows.nbytes(lengths, BLOCK)
+        pointers = table_of([member.pointers for member in members]).T
+        self._addresses, self._pointers = self._offsets.copy(), pointers.ravel().tolist()
+        self._grad_pointers: list[int] = []
+        for column in self._runs.keys() - {GRAD} if self.route.addressable else ():
+            self._addresses[:, column] += pointers[self._runs[column]]
 
-    def _add_state(self, tensors: list[Tensor], entries: Sequence[Entry]) -> bool:
+    def _add_state(
+        self, tensors: list[Tensor], entries: Sequence[Entry], mask: Sequence[bool] | None
+    ) -> bool:
         """Append the tensors that hold the state, key by key. Return False if some has changed."""
         for value_of, encodings in zip(self._getters, self._encodings):
             if encodings is None:
                 tensors += map(value_of, entries)
                 continue
             coded = list(map(value_of, entries))
-            if list(map(_encoding_of, coded)) != encodings:
+            if list(map(_encoding_of, coded)) != _masked(encodings, mask):
                 return False
             # For a slot with edits this gives None, which the guard refuses.
             tensors += map(_bytes_of, coded)
         return True
 
-    def pick(self, values: list[Any]) -> Sequence[Any]:
-        """Return this batch's items of a list that has one for each of the step's parameters."""
-        return self._pick(values)
-
-    def _pointers_of(self, tensors: list[Tensor]) -> list[int]:
-        return list(map(Tensor.data_ptr, tensors)) if self.route.addressable else []
-
     def collect(
-        self, weights: list[Tensor], grads: list[Tensor], entries: list[Entry]
+        self,
+        weights: list[Tensor],
+        grads: list[Tensor],
+        entries: Sequence[Entry],
+        chosen: list[bool] | None,
     ) -> list[Tensor] | None:
-        """Return this batch's tensors for `run`, or None if anything but a gradient has moved."""
-        tensors = list(self._pick(weights))
+        """Return this batch's tensors for `run`, or None if anything but a gradient has moved.
+
+        Members that are not chosen are left out, which only a DirectBatch allows.
+        """
+        mask = None if chosen is None or all(own := self.pick(chosen)) else own
+        tensors, grads_here = (
+            list(_masked(self.pick(weights), mask)),
+            _masked(self.pick(grads), mask),
+        )
+        if not tensors:
+            return tensors
         try:
-            if not self._add_state(tensors, self._pick_entries(entries)):
+            if not self._add_state(tensors, _masked(self.pick(entries), mask), mask):
                 return None
         except (KeyError, AttributeError):
             return None
-        tensors += self._pick(grads)
-        if not self._matches(*tensors):
+        written = len(tensors)
+        tensors += grads_here
+        if not self._have_their_metadata(tensors, mask):
             return None
-        pointers, count = self._pointers_of(tensors), self._count
-        if pointers != self._pointers:
-            if pointers[:-count] != self._pointers[:-count]:
+        if self.route.addressable:
+            pointers = list(map(Tensor.data_ptr, tensors))
+            every = None if mask is None else [*mask] * (1 + len(self._getters))
+            if pointers[:written] != _masked(self._pointers, every):
                 return None
-            # Freeing or shrinking a gradient's storage moves it too.
-            if not self._fit_their_storage(tensors[-count:]):
+            if not self._follow_gradients(grads_here, pointers[written:], mask):
                 return None
-            self._addresses[:, GRAD], self._pointers = pointers[-count:], pointers
         return tensors
 
-    def _fit_their_storage(self, grads: list[Tensor]) -> bool:
-        """Do `layout.fits_storage` for gradients that match the guard, but quickly."""
-        starts = map(mul, map(Tensor.storage_offset, grads), self._grad_itemsizes)
+    def _have_their_metadata(self, tensors: list[Tensor], mask: Sequence[bool] | None) -> bool:
+        if mask is None and self._whole_guard is not None:
+            return matches(self._whole_guard, *tensors)
+        count = len(tensors) // (2 + len(self._getters))
+        runs = [tensors[start : start + count] for start in range(0, len(tensors), count)]
+        if not all(map(matches, _masked(self._guards, mask), *runs)):
+            return False
+        # One call for all is a third faster. It is made at the second step, to spare the first.
+        if mask is None and (self._grad_pointers or not self.route.addressable):
+            self._whole_guard = metadata_guard(tensors)
+        return True
+
+    def _follow_gradients(
+        self, grads: Sequence[Tensor], pointers: list[int], mask: Sequence[bool] | None
+    ) -> bool:
+        """Enter the gradients' addresses, unless one has moved out of its storage."""
+        if mask is None and pointers == self._grad_pointers:
+            return True
+        # This is `layout.fits_storage`, but quick. Freeing or shrinking a storage moves it too.
+        starts = map(mul, map(Tensor.storage_offset, grads), _masked(self._grad_itemsizes, mask))
         sizes = map(UntypedStorage.nbytes, map(Tensor.untyped_storage, grads))
-        return all(map(le, map(add, starts, self._grad_extents), sizes))
+        if not all(map(le, map(add, starts, _masked(self._grad_extents, mask)), sizes)):
+            return False
+        if mask is None:
+            self._addresses[:, GRAD], self._grad_pointers = pointers, pointers
+        else:
+            self._addresses[:, GRAD], self._grad_pointers = NO_GRADIENT, []
+            self._addresses[np.frombuffer(bytes(mask), np.bool_), GRAD] = pointers
+        return True
 
     def _column(self, collected: list[Any], column: int) -> list[Any]:
         """Return the tensors, or their addresses, in which a column of the address table lies."""
@@ -156,7 +177,7 @@ class Batch(ABC):
         return collected[start : start + self._count]
 
     def _chunks(self, members: list[Member], limit: int) -> list[staging.Chunk]:
-        layouts, spans = [m.checked.layout for m in members], [m.checked.span for m in members]
+        layouts, spans = [m.traits.layout for m in members], [m.span for m in members]
         if self._replaced == WEIGHT:
             spans = [span._replace(is_last=False) for span in spans]
         return list(staging.split(layouts, spans, self.format.block, limit, self._ranges))
@@ -172,7 +193,7 @@ class DirectBatch(Batch):
     def __init__(self, members: list[Member]) -> None:
         super().__init__(members)
         assert self.route.choice.kernel is not None
-        self._launch = self.route.choice.kernel.bind([member.checked.span for member in members])
+        self._launch = self.route.choice.kernel.bind([member.span for member in members])
 
     def run(self, tensors: list[Tensor], hyper: Hyper, shared: Tensor | None = None) -> None:
         self._launch(self._addresses, hyper)
@@ -277,16 +298,22 @@ class PortableBatch(Batch):
 
 def make_batches(members: list[Member]) -> list[Batch]:
     """Return a batch for each route, in the order of the members' turns."""
-    alike: dict[tuple[int, Route], list[Member]] = defaultdict(list)
+    alike: dict[tuple[int, Route, tuple[str, ...]], list[Member]] = defaultdict(list)
+    known: dict[tuple[int, int], list[Member]] = {}
     for member in members:
-        alike[member.turn, member.checked.route].append(member)
+        # A route is slow to hash, and most members share their traits.
+        if (same := known.get(quick := (member.turn, id(member.traits)))) is None:
+            same = known[quick] = alike[member.turn, member.traits.route, member.traits.format.keys]
+        same.append(member)
     return [_make_batch(alike[key]) for key in sorted(alike, key=itemgetter(0))]
 
 
+def is_direct(member: Member) -> bool:
+    route = member.traits.route
+    return not (route.stages_weight or route.stages_grad or route.then or member.window)
+
+
 def _make_batch(members: list[Member]) -> Batch:
-    route = members[0].checked.route
-    if route.choice.kernel is None:
+    if members[0].traits.route.choice.kernel is None:
         return PortableBatch(members)
-    if route.stages_weight or route.stages_grad or members[0].window:
-        return StagedBatch(members)
-    return DirectBatch(members)
+    return DirectBatch(members) if is_direct(members[0]) else StagedBatch(members)

@@ -30,25 +30,36 @@ class _Kind(NamedTuple):
     """False for all but one of a shard's replicas."""
 
 
-def _kind(member: Checked) -> _Kind:
-    route, param = member.route, member.request.param
+class Measured(NamedTuple):
+    """What the norm needs to know of one gradient."""
+
+    position: int
+    kind: _Kind
+    span: Span
+    layout: Layout
+
+
+def measured(member: Checked, position: int) -> Measured:
+    route, param, layout = member.route, member.request.param, Layout.of(member.grad)
     # A sum does not care for the order, so a gradient need not have its weight's strides.
-    kernel = route.choice.kernel if Layout.of(member.grad).is_dense(member.grad) else None
+    kernel = route.choice.kernel if layout.is_dense(member.grad) else None
     mesh = getattr(param, "device_mesh", None) if shards.is_dtensor(param) else None
-    counts = shards.is_first_replica(param)
-    return _Kind(kernel, route.variant.grad_dtype, route.device, mesh, counts)
+    kind = _Kind(
+        kernel, route.variant.grad_dtype, route.device, mesh, shards.is_first_replica(param)
+    )
+    return Measured(
+        position, kind, Span(member.request.format.count(layout), 0, 0, 0, True), layout
+    )
 
 
-def _summer(kind: _Kind, members: list[Checked]) -> Callable[[list[Tensor]], Tensor]:
+def _summer(kind: _Kind, members: list[Measured]) -> Callable[[list[Tensor]], Tensor]:
     """Return a function from these members' gradients to the sum of their squares."""
-    spans = [Span(member.request.format.count(member.layout), 0, 0, 0, True) for member in members]
+    spans = [member.span for member in members]
     if kind.kernel is not None:
         measure = kind.kernel.bind_norm(spans)
         return lambda grads: measure(np.array(list(map(Tensor.data_ptr, grads)), np.int64))
 
-    chunks = list(
-        staging.split([Layout.of(member.grad) for member in members], spans, BLOCK, _CHUNK)
-    )
+    chunks = list(staging.split([member.layout for member in members], spans, BLOCK, _CHUNK))
 
     def with_torch_ops(grads: list[Tensor]) -> Tensor:
         total = torch.zeros((), dtype=widest_float(kind.device), device=kind.device)
@@ -64,18 +75,18 @@ def _summer(kind: _Kind, members: list[Checked]) -> Callable[[list[Tensor]], Ten
 class Meter:
     """Measures gradients that are like those of `members` in all but their addresses and values."""
 
-    def __init__(self, members: list[Checked], params: list[Tensor]) -> None:
+    def __init__(self, members: list[Measured], params: list[Tensor]) -> None:
         """`params` are all the optimizer's, so that every rank joins the same collectives."""
         self._meshes = shards.meshes(params)
-        kinds: dict[_Kind, list[int]] = defaultdict(list)
-        for index, member in enumerate(members):
-            kinds[_kind(member)].append(index)
+        kinds: dict[_Kind, list[Measured]] = defaultdict(list)
+        for member in members:
+            kinds[member.kind].append(member)
         self._parts = [
-            (kind, indices, _summer(kind, [members[i] for i in indices]))
-            for kind, indices in kinds.items()
+            (kind, [member.position for member in alike], _summer(kind, alike))
+            for kind, alike in kinds.items()
         ]
-        weights = chain((member.weight for member in members), map(shards.local, params))
-        devices = (weight.device for weight in weights)
+        others = (shards.local(param).device for param in params)
+        devices = chain((kind.device for kind in kinds), others)
         self._device = next(
             (device for device in devices if device.type != "meta"), torch.device("cpu")
         )

@@ -1,16 +1,18 @@
 """One parameter, checked and made ready for a kernel."""
 
 import warnings
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from surestep import backends
+from surestep._torch_private import MetadataGuard, matches, metadata_guard
 from surestep.backends.contract import Span, UnavailableError, Variant
 from surestep.planning import shards, stacks, subclasses
+from surestep.planning.conversion import KernelConverter
 from surestep.planning.matrices.newton_schulz import carrier_dtype
 from surestep.rules import muon
 from surestep.rules.declarations import Rule
@@ -58,7 +60,7 @@ class Route(NamedTuple):
     """For Muon, whose first pass this is, the second."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Checked:
     """A parameter that can take a step, and all that its batch needs to know."""
 
@@ -72,6 +74,8 @@ class Checked:
     """Whether a kernel may see `entry` as it is."""
     renewed: set[str]
     """The keys of `entry` that must be created, converted or copied first."""
+    model: "Checked | None" = None
+    """An earlier parameter that is just like it, if neither has any state yet."""
 
     @property
     def span(self) -> Span:
@@ -190,10 +194,36 @@ def inspect(
     return Checked(request, weight, grad, entry, layout, chosen, is_ready, renewed)
 
 
+def inspect_all(
+    requests: list[Request],
+    weights: Iterable[Tensor],
+    grads: Iterable[Tensor],
+    entries: Iterable[Entry],
+    keeper: Keeper,
+) -> list[Checked]:
+    """Do `inspect` for each. What follows from metadata alone is worked out once for like ones."""
+    result = []
+    models: dict[tuple[Any, ...], tuple[MetadataGuard, Checked]] = {}
+    for request, weight, grad, entry in zip(requests, weights, grads, entries):
+        if entry or weight is not request.param or not has_address(weight) or weight.is_nested:
+            result.append(inspect(request, weight, grad, entry, keeper))
+            continue
+        guard, model = models.get(key := (request.group, weight.shape), (None, None))
+        if model and matches(guard, weight, grad) and fits_storage(weight) and fits_storage(grad):
+            how = model.layout, model.route, False, model.renewed
+            result.append(Checked(request, weight, grad, entry, *how, model))
+        else:
+            result.append(checked := inspect(request, weight, grad, entry, keeper))
+            if checked.route.addressable:
+                models[key] = metadata_guard([weight, grad]), checked
+    return result
+
+
 def make_state(request: Request, entry: Entry, keeper: Keeper, keys: Set[str]) -> Entry:
     """Return a checked entry in the form that its kernel needs. Only `keys` get new memory."""
     weight = shards.local(request.param)
-    live = keeper.convert(entry, request.format, keeper.layout(entry, weight), weight.device, keys)
+    layout, converter = keeper.layout(entry, weight), KernelConverter(request.backend)
+    live = keeper.convert(entry, request.format, layout, weight.device, keys, converter)
     residual.mark(live, weight)
     # A live key, because a flattened checkpoint gives back only those.
     if keeper.local_keys and (identity := stacks.identity(request.param)):

@@ -1,31 +1,31 @@
-"""Take a step: reuse a recent plan if it still fits the tensors, or else make a new one."""
+"""Take a step: reuse a plan if it still fits the tensors, and else extend or replace it."""
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from itertools import compress, repeat
-from operator import attrgetter, is_not
+from functools import cache, partial
+from itertools import compress, cycle, repeat
+from operator import attrgetter, is_not, itemgetter, ne
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from surestep.backends.contract import Hyper
-from surestep.planning import aliases, capture, interrupts, parameters, shards
-from surestep.planning.batches import Batch, Member, make_batches
+from surestep.backends.contract import FallbackWarning, Hyper
+from surestep.planning import aliases, capture, interrupts, members, norm, parameters, shards
+from surestep.planning import plan as plans
+from surestep.planning.batches import make_batches
 from surestep.planning.matrices import stage
-from surestep.planning.norm import Meter
+from surestep.planning.members import Member
+from surestep.planning.norm import Measured, Meter
 from surestep.planning.parameters import Checked, Request
+from surestep.planning.plan import Plan, Selection, Work
 from surestep.state import residual
 from surestep.state.keeper import Entry, Keeper
 
 _grad_of: Callable[[Tensor], Any] = attrgetter("grad")
 _TAKES_LISTS = torch.__version__ >= "2.5"
 _PLANS_KEPT = 4
-"""A model with several heads or phases takes turns among a few sets of gradients."""
-
-
-class FallbackWarning(UserWarning):
-    """`backend="auto"` could not use a fused kernel, and uses the slower portable backend."""
+"""An engine that lists one group at a time takes turns among a few lists of parameters."""
 
 
 def _mark_written(tensors: list[Tensor]) -> None:
@@ -38,28 +38,41 @@ def _mark_written(tensors: list[Tensor]) -> None:
                 torch.autograd.graph.increment_version(tensor)
 
 
-class _Plan(NamedTuple):
-    key: object
-    batches: list[Batch]
-    """All of them, also those that a wave runs."""
-    meter: Meter | None
-    waves: list[stage.Wave]
+class _Draft(NamedTuple):
+    """Parameters that have been checked for a plan, and the members that it has besides."""
+
+    checked: list[Checked]
+    positions: list[int]
+    turns: list[int]
+    measured: list[Measured | None]
+    kept: list[Member]
 
 
-_NO_PLAN: tuple[None, None, None, list[stage.Wave]] = None, None, None, []
+class _Step(NamedTuple):
+    """What a step was given. The lists have an item for every parameter."""
+
+    params: list[Tensor]
+    weights: list[Tensor]
+    grads: list[Tensor]
+    state: dict[Tensor, Entry]
+    request: Callable[[list[bool]], list[Request]]
+    clips: bool
 
 
-def _collect(
-    batches: list[Batch], weights: list[Tensor], grads: list[Tensor], state: dict[Tensor, Entry]
-) -> dict[Batch, list[Tensor]] | None:
-    """Return each batch with its tensors, or None if any batch no longer fits."""
-    entries, work = list(state.values()), {}
-    for batch in batches:
-        tensors = batch.collect(weights, grads, entries)
-        if tensors is None:
-            return None
-        work[batch] = tensors
-    return work
+def _matrices(
+    request: Callable[[list[bool]], list[Request]], chosen: list[bool]
+) -> dict[int, Request]:
+    """Return the checked requests of the parameters that take part in Muon's stage."""
+    requests = request([True] * len(chosen))
+    taking = dict(compress(enumerate(requests), map(stage.takes_part, requests, chosen)))
+    for each in taking.values():
+        stage.check(each)
+    return taking
+
+
+def _meter(draft: _Draft, chosen: list[bool], params: list[Tensor]) -> Meter:
+    known = [member.measured for member in draft.kept if chosen[member.position]]
+    return Meter(sorted(filter(None, known + draft.measured), key=itemgetter(0)), params)
 
 
 class Planner:
@@ -67,7 +80,7 @@ class Planner:
 
     def __init__(self, keeper: Keeper, has_matrices: bool = False) -> None:
         self._keeper, self._has_matrices = keeper, has_matrices
-        self._plans: list[_Plan] = []
+        self._plans: list[Plan] = []
         self._reported: set[str] = set()
 
     def sibling(self) -> "Planner":
@@ -94,113 +107,123 @@ class Planner:
         into NaN to skip the step. `on_update` is told each batch's parameters once they are
         updated, with no signal in between. `grads` stand in for the parameters' own.
         """
-        everyone, grads = params, grads or list(map(_grad_of, params))
+        grads = grads or list(map(_grad_of, params))
         chosen = list(map(is_not, grads, repeat(None)))
-        spread = None if clip is None and not self._has_matrices else shards.distributions(params)
-        if self._has_matrices:  # A wave also covers sharded parameters that have no gradient.
-            settings = [*settings, *(param.requires_grad for param in params)]
-        key = [settings, spread, chosen, list(map(id, params)), list(map(id, state))]
-        if not all(chosen):
-            params, grads = list(compress(params, chosen)), list(compress(grads, chosen))
+        mask = None if all(chosen) else chosen
         weights, grads = shards.local_pairs(params, grads)
+        spread = shards.distributions(params) if clip or self._has_matrices else None
+        key = [settings, clip is None, spread, list(map(id, params))]
+        matrices = None
+        if self._has_matrices:  # A wave also covers sharded parameters that have no gradient.
+            key.append([param.requires_grad for param in params])
+            matrices = cache(partial(_matrices, request, chosen))
+        choice = chosen, matrices, None if clip is None else params
 
-        _, batches, meter, waves = next((p for p in self._plans if p.key == key), _NO_PLAN)
-        work = None if batches is None else _collect(batches, weights, grads, state)
+        def collect(plan: Plan) -> tuple[Selection, Work | None]:
+            selection, entries = plan.selection(*choice), plan.entries(params, state)
+            return selection, plans.collect(selection.batches, weights, grads, entries, mask)
+
+        plan, work, draft = (
+            next((plan for plan in self._plans if plan.key == key), None),
+            None,
+            None,
+        )
+        has_newcomers = plan is None or any(map(chosen.__getitem__, plan.absent))
+        if plan is not None and not has_newcomers:
+            selection, work = collect(plan)
         if capture.is_active():
-            capture.check(None if work is None else batches, hyper)
+            capture.check(None if work is None else list(work), hyper)
         if work is None:
-            matrices = self._matrices(everyone, chosen, request)
-            checked, turns = self._inspect(request(chosen), weights, grads, state)
-            meter = None if clip is None else Meter(checked, everyone)
+            if matrices:
+                matrices()
+            step = _Step(params, weights, grads, state, request, clip is not None)
+            draft = self._extension(plan, step, chosen) if plan and has_newcomers else None
+            draft = draft or self._draft(step, chosen)
 
-        if clip is not None and meter is not None:
+        if clip is not None:
+            meter = _meter(draft, chosen, params) if draft else selection.meter
+            assert meter is not None
             scale = clip(meter(grads))
             # Triton's kernels skip by themselves, so that nothing waits for the device.
             # Before collectives every rank must decide alike, also one whose plan is new.
-            is_shared = bool(waves and spread)
-            must_know = (
-                work is None or is_shared or any(b.route.choice.name != "triton" for b in work)
-            )
+            must_know = work is None or bool(selection.waves and spread)
+            must_know = must_know or any(b.route.choice.name != "triton" for b in work or ())
             if must_know and scale.isnan():
                 return
             hyper = hyper.scaled(scale)
 
         # Nothing can be refused from here on.
         with interrupts.Hold():
-            if work is None:
-                others = [plan for plan in self._plans if plan.key != key]
-                members = self._make_members(checked, turns, state)
-                by_param = {id(member.checked.request.param): member for member in members}
-                waves = stage.make_waves(matrices, [by_param.get(id(r.param)) for r in matrices])
-                batches = make_batches([m for m in members if m.checked.route.then is None])
-                batches += [batch for wave in waves for batch in wave.batches]
-                key[-1] = list(map(id, state))
-                self._plans = [_Plan(key, batches, meter, waves), *others[: _PLANS_KEPT - 1]]
-                work = _collect(batches, weights, grads, state)
-                assert work is not None
-            _mark_written(params if weights is params else params + weights)
-            if waves:
-                stage.run_waves(waves, work, hyper)
+            if draft:
+                self._make_state(draft.checked, state)
+                new = members.remember(draft.checked, draft.positions, draft.turns, draft.measured)
+                plan = Plan(
+                    key,
+                    len(params),
+                    sorted(draft.kept + new, key=itemgetter(0)) if draft.kept else new,
+                )
+                self._plans = [plan, *(p for p in self._plans if p.key != key)][:_PLANS_KEPT]
+                selection, work = collect(plan)
+            assert work is not None
+            written = params if weights is params else params + weights
+            _mark_written(written if mask is None else list(compress(written, cycle(mask))))
+            if selection.waves:
+                stage.run_waves(selection.waves, work, hyper)
             for batch, tensors in work.items():
                 batch.run(tensors, hyper)
                 if on_update:
                     on_update(batch.pick(params))
 
-    def _matrices(
-        self,
-        params: list[Tensor],
-        chosen: list[bool],
-        request: Callable[[list[bool]], list[Request]],
-    ) -> list[Request]:
-        """Return the checked requests of the parameters that take part in Muon's stage."""
-        if not self._has_matrices:
-            return []
-        requests = request([True] * len(params))
-        matrices = list(compress(requests, map(stage.takes_part, requests, chosen)))
-        for each in matrices:
-            stage.check(each)
-        return matrices
+    def _extension(self, plan: Plan, step: _Step, chosen: list[bool]) -> _Draft | None:
+        """Check only the parameters that have their first gradient, if all others still fit."""
+        old = [is_so and position in plan.members for position, is_so in enumerate(chosen)]
+        entries, known = plan.entries(step.params, step.state), list(plan.members.values())
+        alike = make_batches([member for member in known if old[member.position]])
+        if plans.collect(alike, step.weights, step.grads, entries, None) is None:
+            return None
+        draft = self._draft(step, list(map(ne, chosen, old)))
+        return (
+            draft._replace(kept=known)
+            if plan.can_take(draft.checked, step.params, entries)
+            else None
+        )
 
-    def _inspect(
-        self,
-        requests: list[Request],
-        weights: list[Tensor],
-        grads: list[Tensor],
-        state: dict[Tensor, Entry],
-    ) -> tuple[list[Checked], list[int]]:
-        """Return the checked parameters, and the turn in which each is updated."""
-        checked = [
-            parameters.inspect(request, weight, grad, state.get(request.param, {}), self._keeper)
-            for request, weight, grad in zip(requests, weights, grads)
-        ]
-        turns = aliases.separate(checked)
+    def _draft(self, step: _Step, chosen: list[bool]) -> _Draft:
+        requests, state = step.request(chosen), step.state
+        entries = [state.get(request.param, {}) if state else {} for request in requests]
+        pairs = compress(step.weights, chosen), compress(step.grads, chosen)
+        checked = parameters.inspect_all(requests, *pairs, entries, self._keeper)
+        turns, positions = aliases.separate(checked), list(compress(range(len(chosen)), chosen))
         for each in checked:
-            self._report(each)
-            parameters.warn_of_lost_sharing(each.request.label, each.entry, each.renewed)
-            parameters.warn_of_lost_residual(each.entry, each.weight)
-        return checked, turns
+            if each.model is None:
+                self._report(each)
+                parameters.warn_of_lost_sharing(each.request.label, each.entry, each.renewed)
+                parameters.warn_of_lost_residual(each.entry, each.weight)
+        measured = (
+            map(norm.measured, checked, positions) if step.clips else repeat(None, len(checked))
+        )
+        return _Draft(checked, positions, turns, list(measured), [])
 
-    def _make_members(
-        self, checked: list[Checked], turns: list[int], state: dict[Tensor, Entry]
-    ) -> list[Member]:
+    def _make_state(self, checked: list[Checked], state: dict[Tensor, Entry]) -> None:
         """Create or convert the state that needs it."""
-        for each in checked:
-            if not each.is_ready:
-                live = parameters.make_state(each.request, each.entry, self._keeper, each.renewed)
-                if residual.is_outgrown(each.entry, each.weight) and (
-                    dtype := residual.counted_dtype(each.entry, each.weight)
-                ):
-                    residual.add_to(each.weight, each.entry, dtype)
-                each.entry = state.setdefault(each.request.param, {})
-                each.entry.clear()
-                each.entry.update(live)
-            residual.mark(each.entry, each.weight)
+        with torch.inference_mode(False), torch.no_grad():
+            for each in checked:
+                if not each.is_ready:
+                    live = self._live_entry(each)
+                    each.entry = state.setdefault(each.request.param, {})
+                    each.entry.clear()
+                    each.entry.update(live)
+                residual.mark(each.entry, each.weight)
 
-        places = {id(param): place for place, param in enumerate(state)}
-        return [
-            Member(each, index, places[id(each.request.param)], turns[index])
-            for index, each in enumerate(checked)
-        ]
+    def _live_entry(self, each: Checked) -> Entry:
+        if each.model is not None:
+            return self._keeper.fresh_like(each.model.entry, each.request.format)
+        live = parameters.make_state(each.request, each.entry, self._keeper, each.renewed)
+        if residual.is_outgrown(each.entry, each.weight) and (
+            dtype := residual.counted_dtype(each.entry, each.weight)
+        ):
+            residual.add_to(each.weight, each.entry, dtype)
+        return live
 
     def _report(self, checked: Checked) -> None:
         reason = checked.route.choice.reason

@@ -16,6 +16,7 @@ from surestep.state.keeper import StateError
 from surestep.state.layout import Dims, Layout
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+_PLAIN_OR_NONE = _PLAIN_TYPES | {type(None)}
 
 
 def _dtensor_class() -> Any:
@@ -43,14 +44,22 @@ def _placed_like(param: Any, value: Any) -> Tensor:
     return local(value)
 
 
-def local_pairs(params: list[Tensor], grads: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+def local_pairs(params: list[Tensor], grads: list[Any]) -> tuple[list[Tensor], list[Any]]:
     """Return local weights, and local gradients that have been brought to their placements.
 
-    A subclass that merely wraps a plain tensor is replaced by that tensor.
+    A subclass that merely wraps a plain tensor is replaced by that tensor. A parameter whose
+    gradient is None stays as it is.
     """
     kinds = {*map(type, params), *map(type, grads)}
-    if kinds <= _PLAIN_TYPES:
+    if kinds <= _PLAIN_OR_NONE:
         return params, grads
+    if type(None) in kinds:
+        weights, grads = list(params), list(grads)
+        present = [i for i, grad in enumerate(grads) if grad is not None]
+        pairs = local_pairs([params[i] for i in present], [grads[i] for i in present])
+        for i, weight, grad in zip(present, *pairs):
+            weights[i], grads[i] = weight, grad
+        return weights, grads
     if kinds == {_dtensor_class()} and all(
         map(eq, map(distribution, params), map(distribution, grads))
     ):

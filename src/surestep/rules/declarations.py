@@ -101,6 +101,8 @@ class ElementwiseRule(Rule):
     """False if other implementations keep no `step`, so that their checkpoints lack it."""
     scales_gradient: ClassVar[bool] = True
     """False if `g` comes from an earlier rule, which has applied clipping and `maximize`."""
+    only_copies: ClassVar[bool] = False
+    """If True, its slots round to nearest, and a non-finite gradient leaves the weight alone."""
 
     @property
     def slots(self) -> tuple[Slot, ...]:

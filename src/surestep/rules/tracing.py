@@ -54,6 +54,16 @@ class Program:
     weight: Expr
     slots: tuple[Expr, ...]
 
+    @property
+    def keeps_weight(self) -> bool:
+        """Whether the weight stays as it is. A kernel then does not write to its memory."""
+        return self.weight is WEIGHT
+
+    @property
+    def keeps_slots(self) -> bool:
+        """The same for all the slots."""
+        return all(slot is stored(index) for index, slot in enumerate(self.slots))
+
     @cached_property
     def coefficients(self) -> list[Expr]:
         """The values to work out in fp64, once for a tensor, and then round once."""
@@ -139,9 +149,9 @@ def trace(rule: ElementwiseRule, bits: int) -> Program:
     if len(slots) != len(rule.slots) or any(x.rate != Rate.ELEMENT for x in [weight, *slots]):
         raise TypeError(f"{rule} must return the weight and each of its slots, for each element.")
 
-    if not passes_on_overflow(weight, GRADIENT):
+    if not (rule.only_copies or passes_on_overflow(weight, GRADIENT)):
         weight = weight - 0 * abs(GRADIENT)
-    if bits <= 8:
+    if bits <= 8 and not Program(weight, tuple(slots)).keeps_slots:
         # The CPU's unsigned codecs take a sign bit, even that of -0.0, for a huge value.
         pairs = zip(slots, rule.slots)
         slots = [x if slot.signed or _has_no_minus(x) else abs(x) for x, slot in pairs]

@@ -18,10 +18,9 @@ from surestep._torch_private import (
     new_wrapper,
     written_arguments,
 )
-from surestep.state import halves
-from surestep.state.encoding import Encoding
+from surestep.state.encoding import TORCH_OPS, Converter, Encoding
 from surestep.state.formats import BLOCK, scales_key
-from surestep.state.layout import Dims, Layout, extent, fits_storage, read_run
+from surestep.state.layout import Dims, Layout, extent, fits_storage
 
 _aten = torch.ops.aten
 _MOVES = (_aten._to_copy.default, _aten._pin_memory.default)
@@ -104,19 +103,20 @@ class CodedTensor(DispatchOnly):
         """`view` is a tensor on the meta device that has the shape, strides and offset wanted."""
 
     @staticmethod
-    def of(values: Tensor, encoding: Encoding, device: torch.device) -> "CodedTensor":
+    def of(
+        values: Tensor, encoding: Encoding, device: torch.device, converter: Converter = TORCH_OPS
+    ) -> "CodedTensor":
         """Encode a tensor of any strides."""
         packed = encoding.zeros(device)
-        encoding.encode(packed, lambda a, b: read_run(values, encoding.layout, a, b, device))
+        converter.encode(encoding, packed, values)
         return CodedTensor(Store(encoding, packed))
 
-    def as_bfloat16(self, device: torch.device) -> Tensor:
+    def as_bfloat16(self, device: torch.device, converter: Converter = TORCH_OPS) -> Tensor:
         """Return the saved form of a whole tensor with no edits. It encodes to the same bytes."""
         assert self.encoding is not None
         layout = self.encoding.layout
         saved = layout.empty(torch.bfloat16, device)
-        for place, values in self.encoding.decode(self.store.packed, 0, layout.numel):
-            layout.flat(saved)[place] = halves.round_nearest(values, torch.bfloat16)
+        converter.decode(self.encoding, self.packed, layout.flat(saved))
         return saved
 
     def _view_of(self, flat: Tensor, start: int = 0) -> Tensor:

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from surestep.state import halves
 from surestep.state.codecs import CODECS
 from surestep.state.formats import BLOCK, Buffer, coded_buffers
-from surestep.state.layout import Layout
+from surestep.state.layout import Layout, read_run
 
 CHUNK = 2**18
 """Elements converted at a time, which bounds the temporaries of reading, saving and loading."""
 
 
-def chunks(start: int, stop: int) -> Iterator[tuple[int, int]]:
-    return ((first, min(first + CHUNK, stop)) for first in range(start, stop, CHUNK))
+def chunks(start: int, stop: int, size: int = CHUNK) -> Iterator[tuple[int, int]]:
+    return ((first, min(first + size, stop)) for first in range(start, stop, size))
 
 
 def _rows(flat: Tensor, count: int, width: int) -> Tensor:
@@ -46,7 +47,8 @@ class Encoding:
         end = codes.nbytes(self.layout.numel, BLOCK)
         return packed[:end], packed[end:].view(scales.dtype)
 
-    def _run(self, packed: Tensor, start: int, stop: int) -> list[Tensor]:
+    def run(self, packed: Tensor, start: int, stop: int) -> list[Tensor]:
+        """Return views of the codes and of the scales of these elements. Start on a block."""
         return [
             part[buffer.length(start, BLOCK) : buffer.length(stop, BLOCK)]
             for buffer, part in zip(self._buffers, self.split(packed))
@@ -56,7 +58,7 @@ class Encoding:
         """Yield each chunk's place, counted from `start`, and its values. Start on a block."""
         codec = CODECS[self.bits, self.signed]
         for first, last in chunks(start, stop):
-            codes, scales = self._run(packed, first, last)
+            codes, scales = self.run(packed, first, last)
             rows = _rows(codes, len(scales), self._buffers[0].per_block)
             values = codec.decode(rows, scales.unsqueeze(1)).view(-1)
             yield slice(first - start, last - start), values[: last - first]
@@ -65,7 +67,7 @@ class Encoding:
         """Overwrite `packed`, rounding to nearest. `read` returns a run of the values as fp32."""
         codec = CODECS[self.bits, self.signed]
         for first, last in chunks(0, self.layout.numel):
-            codes, scales = self._run(packed, first, last)
+            codes, scales = self.run(packed, first, last)
             new_codes, new_scales = codec.encode(_rows(read(first, last), len(scales), BLOCK), None)
             codes.copy_(new_codes.view(-1)[: len(codes)])
             scales.copy_(new_scales.view(-1))
@@ -73,3 +75,19 @@ class Encoding:
     def zeros(self, device: torch.device) -> Tensor:
         with torch.inference_mode(False):
             return torch.zeros(self.nbytes, dtype=torch.uint8, device=device)
+
+
+class Converter:
+    """Converts a whole slot to and from its saved form, with torch ops. A subclass has kernels."""
+
+    def decode(self, encoding: Encoding, packed: Tensor, flat: Tensor) -> None:
+        """Write the values into `flat`, which is bf16 and on any device."""
+        for place, values in encoding.decode(packed, 0, len(flat)):
+            flat[place] = halves.round_nearest(values, torch.bfloat16)
+
+    def encode(self, encoding: Encoding, packed: Tensor, values: Tensor) -> None:
+        """Overwrite `packed` with `values`, which have any dtype, strides and device."""
+        encoding.encode(packed, lambda a, b: read_run(values, encoding.layout, a, b, packed.device))
+
+
+TORCH_OPS = Converter()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from surestep.state import counter
-from surestep.state.encoding import chunks
+from surestep.state.encoding import Converter, chunks
 from surestep.state.formats import ORDER, REAL_DTYPES, RESIDUAL, Buffer, Format
 from surestep.state.layout import Dims, Layout, fits_storage, has_address, is_lazy, read_run
 
@@ -36,6 +36,7 @@ class Saving(NamedTuple):
     compact: bool
     coded_layout: Layout | None
     """The layout in which codes are saved as they are, or None to decode them."""
+    converter: Converter
 
 
 def check_readable(key: object, value: Tensor) -> None:
@@ -145,7 +146,13 @@ class Keeper(ABC):
         )
 
     def _made_anew(
-        self, value: Any, buffer: Buffer, form: Format, layout: Layout, device: torch.device
+        self,
+        value: Any,
+        buffer: Buffer,
+        form: Format,
+        layout: Layout,
+        device: torch.device,
+        converter: Converter,
     ) -> Tensor:
         """Return a live copy of a checked value, or a fresh one for None."""
         live = form.zeros(buffer, layout, device)
@@ -189,7 +196,13 @@ class Keeper(ABC):
                 check_tensor(entry, RESIDUAL, (math.prod(shape),), torch.int8)
 
     def convert(
-        self, entry: Entry, form: Format, layout: Layout, device: torch.device, keys: Set[str]
+        self,
+        entry: Entry,
+        form: Format,
+        layout: Layout,
+        device: torch.device,
+        keys: Set[str],
+        converter: Converter,
     ) -> Entry:
         """Return a checked or empty entry as a live one. Only `keys` get new memory."""
         live: Entry = dict.fromkeys(form.keys)
@@ -200,7 +213,7 @@ class Keeper(ABC):
                 live["step"] = torch.full((), count, dtype=torch.float32, device=device)
             for key in keys & form.homes.keys():
                 value = None if key == RESIDUAL else entry.get(key)
-                live[key] = self._made_anew(value, form.homes[key], form, layout, device)
+                live[key] = self._made_anew(value, form.homes[key], form, layout, device, converter)
             if ORDER in keys and form.records_order and not layout.is_row_major:
                 live[ORDER] = torch.tensor(layout.order, device="cpu")
         if form.compensated and RESIDUAL in keys and RESIDUAL in entry:
@@ -209,6 +222,14 @@ class Keeper(ABC):
                 run = read_run(saved, layout, start, stop, device)
                 live[RESIDUAL][start:stop] = residual_units(run)
         return live
+
+    def fresh_like(self, entry: Entry, form: Format) -> Entry:
+        """Return new state like this live one. Call it outside inference mode."""
+        keys = form.keys
+        return {k: self._zeros_like(v) if k in keys else v.clone() for k, v in entry.items()}
+
+    def _zeros_like(self, value: Tensor) -> Tensor:
+        return torch.zeros_like(value)
 
     def save(self, entry: Entry, form: Format, shape: Dims, how: Saving) -> Entry:
         """Return the saved form of this keeper's keys. It shares memory where it can."""

@@ -98,10 +98,18 @@ def _boxes(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
         yield from _boxes(tensor[last], 0, stop % row)
 
 
-def read_run(value: Tensor, layout: Layout, start: int, stop: int, device: torch.device) -> Tensor:
-    """Return elements `start` to `stop` in the layout's order, as fp32, from any strides."""
+def read_run(
+    value: Tensor,
+    layout: Layout,
+    start: int,
+    stop: int,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """Return elements `start` to `stop` in the layout's order, dense. It may be a view."""
     boxes = layout.boxes(value.detach(), start, stop)
-    return torch.cat([box.to(device, torch.float32).reshape(-1) for box in boxes])
+    runs = [box.to(device, dtype).resolve_neg().contiguous().view(-1) for box in boxes]
+    return runs[0] if len(runs) == 1 else torch.cat(runs)
 
 
 def extent(tensor: Tensor) -> int:

@@ -64,3 +64,8 @@ def for_weight(noise: Tensor | None) -> Tensor | int:
 def for_state(noise: Tensor | None, width: int) -> Tensor | int:
     """Return the lower `width` bits, or for None the constant that rounds to nearest."""
     return 1 << (width - 1) if noise is None else noise & ((1 << width) - 1)
+
+
+def nearest_hash(bits: int, signed: bool) -> int:
+    """Return the hash with which a slot's codes round to nearest, given a lane stride of zero."""
+    return 0x80008000 - 2**32 if bits == 4 else 1 << (19 if signed else 18)

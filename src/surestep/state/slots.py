@@ -10,7 +10,7 @@ from torch import Tensor
 from surestep.rules.declarations import ElementwiseRule
 from surestep.state import compact, raw_codes
 from surestep.state.coded import CodedTensor, Store
-from surestep.state.encoding import Encoding, chunks
+from surestep.state.encoding import Converter, Encoding, chunks
 from surestep.state.formats import Buffer, Format, SlotFormat
 from surestep.state.keeper import (
     Entry,
@@ -33,10 +33,10 @@ def _is_current(value: object) -> bool:
     return isinstance(value, CodedTensor) and value.encoding is not None and value.edited is None
 
 
-def _decoded(value: Any, device: torch.device | None) -> Any:
+def _decoded(value: Any, device: torch.device | None, converter: Converter) -> Any:
     """Return a slot as a plain tensor: itself if it is one."""
     if _is_current(value):
-        return value.as_bfloat16(device or value.device)
+        return value.as_bfloat16(device or value.device, converter)
     return value.clone() if isinstance(value, CodedTensor) else value
 
 
@@ -125,23 +125,41 @@ class SlotKeeper(Keeper):
                 raise StateError(f"'{key}' has negative values, which its codes cannot hold")
 
     def _made_anew(
-        self, value: Any, buffer: Buffer, form: Format, layout: Layout, device: torch.device
+        self,
+        value: Any,
+        buffer: Buffer,
+        form: Format,
+        layout: Layout,
+        device: torch.device,
+        converter: Converter,
     ) -> Tensor:
         if isinstance(value, Lookup):
-            live = self._made_anew(None, buffer, form, layout, device)
+            live = self._made_anew(None, buffer, form, layout, device, converter)
             return _filled(live, lambda a, b: value.read(layout, a, b, device), layout)
         if buffer.key not in form.coded_keys:
-            return super()._made_anew(_decoded(value, device), buffer, form, layout, device)
+            value = _decoded(value, device, converter)
+            return super()._made_anew(value, buffer, form, layout, device, converter)
         encoding = self._encoding(buffer.key, form, layout)
         if value is not None and not (_is_current(value) and value.encoding == encoding):
-            return CodedTensor.of(_decoded(value, device), encoding, device)
+            return CodedTensor.of(_decoded(value, device, converter), encoding, device, converter)
         packed = encoding.zeros(device)
         return CodedTensor(Store(encoding, packed if value is None else packed.copy_(value.packed)))
 
+    def _zeros_like(self, value: Tensor) -> Tensor:
+        if type(value) is CodedTensor:
+            return CodedTensor(Store(value.store.encoding, torch.zeros_like(value.packed)))
+        return torch.zeros_like(value)
+
     def convert(
-        self, entry: Entry, form: Format, layout: Layout, device: torch.device, keys: Set[str]
+        self,
+        entry: Entry,
+        form: Format,
+        layout: Layout,
+        device: torch.device,
+        keys: Set[str],
+        converter: Converter,
     ) -> Entry:
-        live = super().convert(entry, form, layout, device, keys)
+        live = super().convert(entry, form, layout, device, keys, converter)
         for key in form.coded_keys:
             live[key].store.encode_edits()
         # As in torch, a slot whose flag is off waits for it to be switched on again.
@@ -162,6 +180,7 @@ class SlotKeeper(Keeper):
                 dtype = torch.bfloat16 if key in form.coded_keys else form.homes[key].dtype
                 place = how.device or next((value.device for value in saved.values()), "cpu")
                 saved[key] = torch.zeros(shape, dtype=dtype, device=place)
+        device, converter = how.device, how.converter
         for key, value in saved.items():
             if value is None:
                 continue
@@ -171,9 +190,12 @@ class SlotKeeper(Keeper):
             if encoding and not (_is_current(value) and value.encoding == encoding):
                 # As the next step will encode it, so that every rank saves the same form.
                 self._check(entry, form, shape)
-                value = CodedTensor.of(_decoded(value, None), encoding, value.device)
-            device = how.device
+                value = CodedTensor.of(
+                    _decoded(value, None, converter), encoding, value.device, converter
+                )
             saved[key] = (
-                compact.pack(value, device) if packs else _decoded(value, device).to(device)
+                compact.pack(value, device)
+                if packs
+                else _decoded(value, device, converter).to(device)
             )
         return saved

@@ -10,7 +10,7 @@ from torch.nn import Parameter
 import surestep
 from surestep import backends
 from surestep.backends.llvm import driver, kernel, threads
-from tests.support import ROOT, assert_identical, run_python, snapshot, train
+from tests.support import ROOT, assert_identical, last_selection, run_python, snapshot, train
 
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
 
@@ -46,7 +46,7 @@ def test_the_thread_pool_gives_the_same_bits_as_openmp(setup, monkeypatch, set_t
 def test_the_kernels_are_vectorised(setup):
     optimizer = setup.build(setup.params(shapes=[(4096,)]))
     train(optimizer, steps=1)
-    [batch] = optimizer._planner._plans[0].batches
+    [batch] = last_selection(optimizer).batches
     assembly = batch.route.choice.kernel.compiled.assembly()
     divides = setup.optimizer not in (surestep.Lion, surestep.SGD)
     for instruction in ("vsqrtps", "vdivps", "vmulps") if divides else ("vmulps",):

@@ -12,6 +12,7 @@ import torch
 
 from benchmarks import instructions, no_gpu
 from surestep.rules.adam import Adam
+from surestep.rules.conversion import Decode, Encode
 from surestep.rules.lion import Lion
 from surestep.rules.muon import Descent, Momentum
 from surestep.rules.sgd import SGD
@@ -34,6 +35,8 @@ VARIANTS = {
     "sgd bf16": variant(BF16, None, "stochastic", rule=SGD(has_momentum=False, nesterov=False)),
     "muon momentum 8-bit": variant(BF16, 8, rule=Momentum(nesterov=True)),
     "muon descent fp32": variant(FP32, None, grad=BF16, rule=Descent()),
+    "decode 8-bit": variant(BF16, 8, rule=Decode(signed=True)),
+    "encode 4-bit": variant(BF16, 4, rule=Encode(signed=False)),
     "invented fp32 8-bit": variant(FP32, 8, rule=TwoSpeedRule()),
     "micro fp32": micro_variant(FP32, "nearest", 256),
     "micro bf16 long ring": micro_variant(BF16, "stochastic", 1024, density=0.05),

@@ -28,6 +28,8 @@ WIDE_ACCESSES = {
     "sgd bf16": (4, 2),
     "muon momentum 8-bit": (2, 2),
     "muon descent fp32": (6, 4),
+    "decode 8-bit": (0, 2),
+    "encode 4-bit": (2, 0),
     "invented fp32 8-bit": (8, 4),
     "micro fp32": (8, 4),
     "micro bf16 long ring": (4, 2),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from surestep.backends.contract import FIRST_BUFFER, GRAD, STEP, Span, Variant
+from surestep.backends.contract import FIRST_BUFFER, GRAD, NO_GRADIENT, STEP, Span, Variant
 from surestep.backends.llvm import counter, halves
 from surestep.backends.llvm.compiler import has_avx512
 from surestep.backends.llvm.lanes import Order
@@ -112,6 +112,10 @@ def tasks(function: Function, job: Array) -> Iterator[tuple[Value, Value, Value,
         task.value = (job + NEXT_TASK).fetch_and_increment()
 
 
+def _has_gradient(row: Array) -> Value:
+    return row[GRAD].equals(NO_GRADIENT) ^ 1
+
+
 def emit(function: Function, variant: Variant, update: Update) -> None:
     """Emit the function that each thread runs."""
     job = Array.at(function.argument, I64)
@@ -121,11 +125,13 @@ def emit(function: Function, variant: Variant, update: Update) -> None:
     for _, owner, start, length in tasks(function, job):
         span, row = spans + owner * len(Span._fields), addresses + owner * columns
         hyper = Array.at(job[HYPER], F64) + span[_GROUP] * variant.rule.width()
-        _emit_task(function, variant, update, span, row, hyper, start, length)
+        with function.when(_has_gradient(row)):
+            _emit_task(function, variant, update, span, row, hyper, start, length)
 
         with function.when(((job + DONE_TASKS).fetch_and_increment() + 1).equals(job[TASK_COUNT])):
             for index in function.loop(0, job[SPAN_COUNT]):
-                with function.when(spans[index * len(Span._fields) + _IS_LAST] > 0):
+                is_last = spans[index * len(Span._fields) + _IS_LAST] > 0
+                with function.when(is_last & _has_gradient(addresses + index * columns)):
                     count = Array.at(addresses[index * columns + STEP], F32)
                     count[0] = counter.advanced(count[0])
 
@@ -166,11 +172,11 @@ def _emit_task(
             for c, b in streams.items()
         }
         noise_block = span[_NOISE_BLOCK] + first * (block // BLOCK)
-        noise = SpanNoise(span[_NOISE_KEY], step.to(I64), noise_block, order)
+        noise = SpanNoise(span[_NOISE_KEY], step.to(I64), noise_block, order, variant.lane_stride)
         blocks, real = select(is_tail, 1, whole), select(is_tail, rest, rest.constant(block))
         update(function, Work(variant, arrays, blocks, real, hyper, step, noise, order))
 
         with function.when(is_tail):
             for column in streams:
-                if column != GRAD:
+                if column not in variant.read_only:
                     function.copy_bytes(homes[column], scratch[column], tail_bytes[column])

@@ -11,6 +11,7 @@ from surestep.rules import tracing
 from surestep.rules.expressions import Expr, Rate, apply, leaf, sqrt
 from surestep.rules.tracing import Program, evaluate, nodes, passes_on_overflow, stored
 from surestep.state.formats import BLOCK, SlotFormat
+from surestep.state.noise import nearest_hash
 
 
 def _in_codec_terms(variant: Variant, form: SlotFormat) -> Program:
@@ -97,7 +98,8 @@ class _Vector:
         return self._codecs[int(node.detail)].load(self._offset)
 
     def store_weights(self, weight: Expr, noise: Noise) -> None:
-        self._work.weights.store(self._index, self.value(weight), noise, self._work.is_tame)
+        if weight is not tracing.WEIGHT:
+            self._work.weights.store(self._index, self.value(weight), noise, self._work.is_tame)
 
 
 def update(function: Function, work: Work) -> None:
@@ -117,6 +119,7 @@ def update(function: Function, work: Work) -> None:
     inputs = [x for x in nodes(program.slots) if not x.args and x.rate == Rate.ELEMENT]
     tile = Tile(function, len(form.slots), len(carried or ()))
     codecs = [CODECS[form.bits, slot.signed](work, tile, slot.key) for slot in form.slots]
+    written = [] if work.variant.program.keeps_slots else codecs
 
     for start in function.loop(0, work.blocks, TILE):
         count, kept = minimum(work.blocks - start, TILE), []
@@ -125,7 +128,8 @@ def update(function: Function, work: Work) -> None:
         weight_hashes[0] = hashes = work.noise.hashes(start, TILE)
         for codec, slot in zip(codecs, form.slots):
             hashes = hashes if slot.shares_noise else next_hashes(hashes)
-            codec.set_hashes(hashes)
+            nearest = hashes * 0 + nearest_hash(form.bits, slot.signed)
+            codec.set_hashes(nearest if work.variant.only_copies else hashes)
 
         for block in tile.blocks(start, count):
             if form.bits <= 16:
@@ -141,12 +145,12 @@ def update(function: Function, work: Work) -> None:
                     vector.store_weights(program.weight, noise)
                 else:
                     kept.append({node: tile.keep(vector.value(node)) for node in carried})
-                for codec, value in zip(codecs, new):
+                for codec, value in zip(written, new):
                     codec.store(offset, value)
-            for codec in codecs:
+            for codec in written:
                 codec.close()
 
-        for codec in codecs:
+        for codec in written:
             codec.settle()
 
         for block in tile.blocks(start, count):
@@ -154,5 +158,5 @@ def update(function: Function, work: Work) -> None:
             for (offset, noise), loads in zip(noises.items(), kept):
                 known = coefficients | {node: load() for node, load in loads.items()}
                 _Vector(work, codecs, block, offset, known).store_weights(program.weight, noise)
-            for codec in codecs:
+            for codec in written:
                 codec.write(block)

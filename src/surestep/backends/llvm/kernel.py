@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from surestep.backends import self_check
-from surestep.backends.contract import Addresses, Hyper, Span, UnavailableError, Variant
+from surestep.backends.contract import Addresses, Hyper, Span, UnavailableError, Variant, table_of
 from surestep.backends.llvm import driver, elementwise, micro_adam, norm, threads
 from surestep.backends.llvm.compiler import Compiled
 
@@ -28,16 +28,16 @@ def _address(array: np.ndarray) -> int:
 
 class Launch:
     def __init__(self, compiled: Compiled, block: int, spans: list[Span]) -> None:
-        total = sum(span.length for span in spans)
+        self._spans = table_of(spans)
+        lengths = self._spans[:, 0]
+        total = int(lengths.sum())
         size = min(max(total // _TASKS_WANTED, _SHORTEST_TASK), _LONGEST_TASK) // block * block
-        tasks = [
-            (index, start, min(size, span.length - start))
-            for index, span in enumerate(spans)
-            for start in range(0, max(span.length, 1), size)
-        ]
-        self._function = compiled.function
+        counts = np.maximum(-(-lengths // size), 1)
+        owners = np.repeat(np.arange(len(spans)), counts)
+        starts = (np.arange(len(owners)) - (counts.cumsum() - counts)[owners]) * size
+        tasks = np.column_stack([owners, starts, np.minimum(lengths[owners] - starts, size)])
+        self._function, self._tasks = compiled.function, np.ascontiguousarray(tasks, np.int64)
         self._useful_threads = total // _ELEMENTS_PER_THREAD
-        self._tasks, self._spans = np.array(tasks, np.int64), np.array(spans, np.int64)
         self._job = _Job()
         self._job[driver.TASK_COUNT], self._job[driver.SPAN_COUNT] = len(tasks), len(spans)
         self._job[driver.TASKS] = _address(self._tasks)

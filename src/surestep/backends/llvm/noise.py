@@ -6,7 +6,7 @@ from typing import NamedTuple
 from surestep.backends.llvm.lanes import Order
 from surestep.backends.llvm.simd import F32, I32, LANES, Value
 from surestep.state.formats import BLOCK
-from surestep.state.noise import GOLDEN, LANE_STRIDE, MIX_1, MIX_2
+from surestep.state.noise import GOLDEN, MIX_1, MIX_2
 
 
 def _mix(x: Value) -> Value:
@@ -49,12 +49,14 @@ class Noise(NamedTuple):
 class SpanNoise:
     """One span's noise at one step."""
 
-    def __init__(self, key: Value, step: Value, first_block: Value, order: Order) -> None:
+    def __init__(
+        self, key: Value, step: Value, first_block: Value, order: Order, lane_stride: int
+    ) -> None:
         self._key = _mix(key.to(I32) + step.to(I32) * GOLDEN)
         self._first_block = first_block
         # The added zero is known only at run time. So the products lie on the stack, where an
         # instruction can reach them, and not among the constants, where it takes two.
-        stride = (first_block >> 63).to(I32) + LANE_STRIDE
+        stride = (first_block >> 63).to(I32) + lane_stride
         self._lanes = {
             offset: stride.vector([offset + i for i in order.positions]) * stride
             for offset in range(0, BLOCK, LANES)

@@ -61,9 +61,11 @@ def update(work: Work) -> None:
 
     work.store_weights(w)
     hashes = work.hashes if form.bits <= 16 else None
-    for slot, values in zip(form.slots, slots):
+    for slot, values in zip(form.slots, () if program.keeps_slots else slots):
         if hashes is None:
             work.arrays[slot.key] = values
+        elif work.variant.only_copies:
+            _store_rounded(work, form, slot, values, None)
         else:
             hashes = hashes if slot.shares_noise else noise.next_hashes(hashes)
             _store_rounded(work, form, slot, values, noise.element_noise(hashes).flatten(1))
@@ -76,7 +78,9 @@ def _load(work: Work, form: SlotFormat, slot: Slot) -> Tensor:
     return CODECS[form.bits, slot.signed].decode(stored, work.arrays[scales_key(slot.key)])
 
 
-def _store_rounded(work: Work, form: SlotFormat, slot: Slot, values: Tensor, bits: Tensor) -> None:
+def _store_rounded(
+    work: Work, form: SlotFormat, slot: Slot, values: Tensor, bits: Tensor | None
+) -> None:
     if form.is_quantised:
         encoded = CODECS[form.bits, slot.signed].encode(values, bits)
         work.arrays[slot.key], work.arrays[scales_key(slot.key)] = encoded

@@ -67,7 +67,9 @@ def _decode4(codes: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _encode4(x: tl.tensor, hashes: tl.tensor, SIGNED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _encode4(
+    x: tl.tensor, hashes: tl.tensor, SIGNED: tl.constexpr, STRIDE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Return the codes, in the lowest bits of other numbers, and the scales."""
     # An unsigned value has its sign bit set only if it is NaN, and is then the largest too.
     magnitude = bits(x) & MAGNITUDE if SIGNED else x.to(tl.uint32, bitcast=True)
@@ -80,14 +82,16 @@ def _encode4(x: tl.tensor, hashes: tl.tensor, SIGNED: tl.constexpr) -> tuple[tl.
     # Between 128 and 256 a float's last place is 2^-16. So the sum's rounding adds the noise's
     # missing half place, and its whole part is its third byte.
     if SIGNED:
-        offset = fraction_plus(hashes, 128 + 16)
+        offset = fraction_plus(hashes, 128 + 16, STRIDE)
         u = (offset - (128 + 16)) + 2.0**-17
         root = tl.sqrt(tl.maximum(tl.abs(x) * stretch[:, None] + (u * u - u), 0.0))
         level = floats(bits(root) | (bits(x) & SIGN)) + offset
     else:
         # A rule that has taken the inner root already shares it.
         root = tl.sqrt(tl.sqrt(x) * tl.sqrt(stretch)[:, None])
-        level = tl.minimum(tl.maximum(root, 1.0), 16.0) + fraction_plus(hashes, 128 - 1 + 16)
+        level = tl.minimum(tl.maximum(root, 1.0), 16.0) + fraction_plus(
+            hashes, 128 - 1 + 16, STRIDE
+        )
     return bits(level) >> 16, round_stochastic(largest, for_weight(hashes), BF16)
 
 
@@ -136,21 +140,22 @@ def store_slot(
     BITS: tl.constexpr,
     SIGNED: tl.constexpr,
     RUN: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = x.shape[0]
     address, offsets = tl.load(row + COLUMN), memory.tile_offsets(ROWS, BLOCK)
     if BITS >= 16:
         CODE: tl.constexpr = BF16 if BITS == 16 else FP32 if BITS == 32 else FP64
         if BITS == 16:
-            x = round_stochastic(x, element_noise(hashes) & 0xFFFF, BF16)
+            x = round_stochastic(x, element_noise(hashes, STRIDE) & 0xFFFF, BF16)
         memory.store(float_pointer(address, start, CODE, RUN), offsets, x, count, RUN)
     else:
         blocks = tl.cdiv(count, BLOCK)
         if BITS == 8:
-            codes, scale = _encode8(x, element_noise(hashes), SIGNED)
+            codes, scale = _encode8(x, element_noise(hashes, STRIDE), SIGNED)
             memory.store(memory.pointer(address, start, tl.uint8, RUN), offsets, codes, count, RUN)
         else:
-            codes, scale = _encode4(x, hashes, SIGNED)
+            codes, scale = _encode4(x, hashes, SIGNED, STRIDE)
             memory.store_nibbles(address, start, codes, blocks * BLOCK, RUN)
         scales = memory.pointer(tl.load(row + COLUMN + 1), start // BLOCK, scale.dtype, 1)
         memory.store_scales(scales, scale, blocks, BLOCK, 1, RUN)

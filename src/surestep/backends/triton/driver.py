@@ -7,6 +7,7 @@ counter and works out the coefficients. Doing that in the main kernel would race
 import triton
 import triton.language as tl
 
+from surestep.backends.contract import NO_GRADIENT
 from surestep.backends.triton.halves import bits, floats, widen
 from surestep.backends.triton.memory import is_fast
 from surestep.backends.triton.tables import (
@@ -16,6 +17,7 @@ from surestep.backends.triton.tables import (
     FP16,
     FP32,
     FP64,
+    GRAD,
     GRAD_SCALE,
     GROUP,
     IMMEDIATE,
@@ -28,6 +30,7 @@ from surestep.backends.triton.tables import (
 from surestep.state import counter
 
 EXACT, EXACT_BITS = tl.constexpr(counter.EXACT), tl.constexpr(counter.EXACT_BITS)
+ABSENT = tl.constexpr(NO_GRADIENT)
 LARGEST_COUNT = tl.constexpr(float(counter.LARGEST))
 
 
@@ -47,12 +50,12 @@ def hyperparameter(cells: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _count_step(home: tl.tensor, advances: tl.tensor) -> tl.tensor:
+def _count_step(home: tl.tensor, exists: tl.tensor, advances: tl.tensor) -> tl.tensor:
     """Return this step's number, and advance the counter, as `state.counter` defines them."""
-    before = tl.load(home)
+    before = tl.load(home, exists, other=0)
     tl.debug_barrier()
     beyond = tl.where(before >= LARGEST_COUNT, EXACT * 1.0, floats(bits(before) + 1))
-    tl.store(home, tl.where(advances, tl.where(before < EXACT, before + 1, beyond), before))
+    tl.store(home, tl.where(before < EXACT, before + 1, beyond), advances)
     return tl.where(before < EXACT, before.to(tl.int32), bits(before) + (EXACT - EXACT_BITS)) + 1
 
 
@@ -72,8 +75,13 @@ def prologue(
     span, out = spans + index * SPAN_FIELDS, table + index * COEFFICIENTS
     cells = hyper + tl.load(span + GROUP) * (2 * HYPER_COLUMNS)
     clip = hyperparameter(cells, GRAD_SCALE)
-    home = tl.load(addresses + index * COLUMNS + STEP).to(tl.pointer_type(tl.float32))
-    step = _count_step(home, (tl.load(span + IS_LAST) != 0) & (clip == clip)).to(tl.float64)
+    row = addresses + index * COLUMNS
+    # Without a gradient the span is skipped as after an overflow. Its counter may have been freed.
+    is_present = tl.load(row + GRAD) != ABSENT
+    clip = tl.where(is_present, clip, float("nan"))
+    home = tl.load(row + STEP).to(tl.pointer_type(tl.float32))
+    advances = (tl.load(span + IS_LAST) != 0) & (clip == clip)
+    step = _count_step(home, is_present, advances).to(tl.float64)
     tl.store(out + CLIP, clip)
     tl.store(out + STEP_NUMBER, step)
     STORE_COEFFICIENTS(out, cells, step)

@@ -23,6 +23,7 @@ from surestep.backends.contract import (
     Span,
     UnavailableError,
     Variant,
+    table_of,
 )
 from surestep.backends.triton import driver, elementwise, micro_adam, norm, source, tables
 from surestep.backends.triton.port import Port, port_of
@@ -60,7 +61,7 @@ class _Table:
 class Launch:
     def __init__(self, kernel: "Kernel", spans: list[Span], tile: int) -> None:
         self._kernel, self._count = kernel, len(spans)
-        fields = np.array(spans, np.int64)
+        fields = table_of(spans)
         counts = -(-fields[:, 0] // tile)
         self._spans = np.column_stack([fields, counts.cumsum() - counts])
         self._tiles = np.repeat(np.arange(len(spans), dtype=np.int32), counts)

@@ -29,14 +29,14 @@ def next_hashes(hashes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def element_noise(hashes: tl.tensor) -> tl.tensor:
-    return hashes[:, None] ^ (tl.arange(0, BLOCK) * LANE_STRIDE)[None, :]
+def element_noise(hashes: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    return hashes[:, None] ^ (tl.arange(0, BLOCK) * STRIDE)[None, :]
 
 
 @triton.jit
-def fraction_plus(hashes: tl.tensor, WHOLE: tl.constexpr) -> tl.tensor:
+def fraction_plus(hashes: tl.tensor, WHOLE: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
     """Return WHOLE, from 128 to 255, plus each element's lower 16 bits over 65536."""
-    lanes = (tl.arange(0, BLOCK) * LANE_STRIDE) & 0xFFFF
+    lanes = (tl.arange(0, BLOCK) * STRIDE) & 0xFFFF
     blocks = (hashes & 0xFFFF) | ((134 << 23) | ((WHOLE - 128) << 16))
     return (blocks[:, None] ^ lanes[None, :]).to(tl.float32, bitcast=True)
 

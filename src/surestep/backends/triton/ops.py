@@ -7,7 +7,7 @@ from surestep.backends.triton import halves, memory
 from surestep.backends.triton.codecs import load_slot, store_slot
 from surestep.backends.triton.driver import hyperparameter
 from surestep.backends.triton.halves import SIGN, bits, floats
-from surestep.backends.triton.noise import element_noise, next_hashes
+from surestep.backends.triton.noise import LANE_STRIDE, element_noise, next_hashes
 from surestep.backends.triton.tables import BLOCK, WEIGHT
 
 __all__ = ["hyperparameter", "load_slot", "next_hashes", "store_slot"]
@@ -80,5 +80,5 @@ def store_weights(
     RUN: tl.constexpr,
 ) -> None:
     weights, residuals = tl.load(row + WEIGHT), tl.load(row + COLUMNS - 1)
-    at, noise = memory.tile_offsets(w.shape[0], BLOCK), element_noise(hashes)
+    at, noise = memory.tile_offsets(w.shape[0], BLOCK), element_noise(hashes, LANE_STRIDE)
     halves.store_weights(weights, residuals, start, at, count, w, noise, CODE, ROUNDING, RUN)

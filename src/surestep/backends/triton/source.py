@@ -19,6 +19,7 @@ from surestep.backends.triton import ops, tables
 from surestep.rules.expressions import Expr
 from surestep.rules.tracing import evaluate
 from surestep.state.formats import SlotFormat
+from surestep.state.noise import nearest_hash
 
 _COEFFICIENTS_SIGNATURE = "out, cells, step"
 _UPDATE_SIGNATURE = (
@@ -100,7 +101,7 @@ def coefficients(variant: Variant) -> Any:
         if form.bits <= 16:
             value = body.assign("never_subnormal({})", value)
         body.lines.append(f"tl.store(out + {place}, {value})")
-    return _function("coefficients", _COEFFICIENTS_SIGNATURE, *body.lines)
+    return _function("coefficients", _COEFFICIENTS_SIGNATURE, *body.lines or ["pass"])
 
 
 def update(variant: Variant) -> Any:
@@ -130,9 +131,13 @@ def update(variant: Variant) -> Any:
         body.lines.append("tl.debug_barrier()")
     # The weights go first, which frees their registers.
     how = "COLUMNS, CODE, ROUNDING, RUN"
-    body.lines.append(f"store_weights(row, start, count, {weight}, hashes, {how})")
-    hashes = "hashes"
-    for slot, value, how in zip(form.slots, slots, formats):
-        hashes = hashes if slot.shares_noise else body.assign("next_hashes({})", hashes)
-        body.lines.append(f"store_slot(row, start, count, {value}, {hashes}, {how})")
+    if not program.keeps_weight:
+        body.lines.append(f"store_weights(row, start, count, {weight}, hashes, {how})")
+    hashes, stride = "hashes", variant.lane_stride
+    for slot, value, how in zip(form.slots, () if program.keeps_slots else slots, formats):
+        if variant.only_copies:
+            hashes = body.assign("hashes * 0 + {}", nearest_hash(form.bits, slot.signed))
+        elif not slot.shares_noise:
+            hashes = body.assign("next_hashes({})", hashes)
+        body.lines.append(f"store_slot(row, start, count, {value}, {hashes}, {how}, {stride})")
     return _function("rule", _UPDATE_SIGNATURE, *body.lines)

@@ -1,7 +1,6 @@
 """Run Muon's waves: a fused pass, the iteration on each matrix's owner, and another fused pass."""
 
 from collections import defaultdict
-from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple, cast
@@ -12,11 +11,12 @@ from torch import Tensor
 from surestep._torch_private import copy_all
 from surestep.backends.contract import GRAD, WEIGHT, Hyper
 from surestep.planning import shards
-from surestep.planning.batches import Batch, Member, Window, make_batches
+from surestep.planning.batches import Batch, make_batches
 from surestep.planning.matrices import boxes, exchange, newton_schulz, schedule
 from surestep.planning.matrices.boxes import Box, Place
 from surestep.planning.matrices.exchange import Hop, Piece
 from surestep.planning.matrices.schedule import Item, Source
+from surestep.planning.members import Member, Window
 from surestep.planning.parameters import Request
 from surestep.rules.muon import Muon
 from surestep.state.formats import BLOCK
@@ -182,10 +182,10 @@ class Wave:
 
 
 def _for_pass(member: Member, window: Window) -> Member:
-    both = member.checked.route
+    both = member.traits.route
     route = both._replace(then=None) if window.column == WEIGHT else both.then
     assert route is not None
-    return member._replace(checked=replace(member.checked, route=route), window=window)
+    return member._replace(traits=member.traits._replace(route=route), window=window)
 
 
 def _views(stack: Tensor, matrices: list[tuple[Item, list[Box]]]) -> list[Tensor]:

@@ -1,0 +1,90 @@
+"""Time what the host spends outside the kernels' arithmetic. Close other programs first.
+
+python -m benchmarks.host [SECTION ...]
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable, Iterator
+
+import torch
+
+from surestep.cli import timing
+from surestep.cli.contenders import BASELINE, Contender, adamw
+from surestep.cli.workloads import WORKLOADS, Workload
+
+CPU, FP32, BF16 = torch.device("cpu"), torch.float32, torch.bfloat16
+Rows = Iterator[tuple[str, float]]
+
+
+def many_optimizers() -> Rows:
+    """Over torch fused."""
+    params = Workload("", WORKLOADS["lora"].shapes[:2] * 250).parameters(FP32, CPU)
+
+    def stepper(contender: Contender) -> Callable[[], object]:
+        steps = [contender.build([param]).step for param in params]
+        [step() for step in steps * 2]
+        return lambda: [step() for step in steps]
+
+    theirs, ours = timing.interleave(
+        {c.name: stepper(c) for c in (BASELINE, adamw(32))}, 31, CPU
+    ).values()
+    yield "500 optimizers of one parameter each", timing.ratio(ours, theirs)
+
+
+def first_step() -> Rows:
+    """Over torch fused, with the kernel already compiled."""
+    params = Workload("", [(8, 32), (32, 8)] * 25_000).parameters(FP32, CPU)
+    adamw(32).build(params[:1]).step()
+    ratios = []
+    for _ in range(5):
+        theirs, ours = (timing.seconds(c.build(params).step, CPU) for c in (BASELINE, adamw(32)))
+        ratios.append(ours / theirs)
+    yield "First step, 50,000 tensors", statistics.median(ratios)
+
+
+def checkpoints() -> Rows:
+    """In steps. The first touch of as much new memory is timed too, and taken off."""
+    params = Workload("", [(1024, 1024)] * 32).parameters(BF16, CPU)
+    for bits in (8, 4):
+        optimizer = adamw(bits).build(params)
+        optimizer.step()
+        saved = optimizer.state_dict()
+
+        def touch(size: float) -> object:
+            return [
+                torch.empty(int(p.numel() * size), dtype=torch.uint8).zero_() for p in params * 2
+            ]
+
+        functions = {
+            "save": optimizer.state_dict,
+            "load": lambda optimizer=optimizer, saved=saved: optimizer.load_state_dict(saved),
+            "step": optimizer.step,
+            "new for save": lambda: touch(2),
+            "new for load": lambda bits=bits: touch(bits / 8),
+        }
+        times = timing.interleave(functions, 15, CPU)
+        step = min(times["step"])
+        for name in ("save", "load"):
+            whole, memory = (statistics.median(times[key]) for key in (name, f"new for {name}"))
+            yield (
+                f"{name}, {bits}-bit, 33M parameters, {whole:.3f} s in all",
+                (whole - memory) / step,
+            )
+
+
+SECTIONS = {each.__name__: each for each in (many_optimizers, first_step, checkpoints)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sections", nargs="*", help=f"default: {' '.join(SECTIONS)}")
+    for name in parser.parse_args().sections or SECTIONS:
+        if name not in SECTIONS:
+            parser.error(f"there is no section {name!r}")
+        for label, figure in SECTIONS[name]():
+            print(f"{label}: {figure:.2f}. {SECTIONS[name].__doc__}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
