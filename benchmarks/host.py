@@ -4,8 +4,10 @@ python -m benchmarks.host [SECTION ...]
 """
 
 import argparse
+import ctypes
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
@@ -14,6 +16,7 @@ from surestep.cli.contenders import BASELINE, Contender, adamw
 from surestep.cli.workloads import WORKLOADS, Workload
 
 CPU, FP32, BF16 = torch.device("cpu"), torch.float32, torch.bfloat16
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 Rows = Iterator[tuple[str, float]]
 
 
@@ -44,32 +47,22 @@ def first_step() -> Rows:
 
 
 def checkpoints() -> Rows:
-    """In steps. The first touch of as much new memory is timed too, and taken off."""
+    """In steps of the same optimizer."""
+    # glibc then keeps freed memory, so the time leaves out the system's first touch of new pages.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_TRIM_THRESHOLD, 2**30)
+    libc.mallopt(M_MMAP_THRESHOLD, 2**25)
     params = Workload("", [(1024, 1024)] * 32).parameters(BF16, CPU)
     for bits in (8, 4):
-        optimizer = adamw(bits).build(params)
+        optimizer, loader = adamw(bits).build(params), adamw(bits).build(params)
         optimizer.step()
-        saved = optimizer.state_dict()
-
-        def touch(size: float) -> object:
-            return [
-                torch.empty(int(p.numel() * size), dtype=torch.uint8).zero_() for p in params * 2
-            ]
-
-        functions = {
-            "save": optimizer.state_dict,
-            "load": lambda optimizer=optimizer, saved=saved: optimizer.load_state_dict(saved),
-            "step": optimizer.step,
-            "new for save": lambda: touch(2),
-            "new for load": lambda bits=bits: touch(bits / 8),
-        }
-        times = timing.interleave(functions, 15, CPU)
-        step = min(times["step"])
-        for name in ("save", "load"):
-            whole, memory = (statistics.median(times[key]) for key in (name, f"new for {name}"))
+        load = partial(loader.load_state_dict, optimizer.state_dict())
+        functions = {"Saving": optimizer.state_dict, "Loading": load, "step": optimizer.step}
+        times = timing.interleave(functions, 21, CPU)
+        for name in ("Saving", "Loading"):
             yield (
-                f"{name}, {bits}-bit, 33M parameters, {whole:.3f} s in all",
-                (whole - memory) / step,
+                f"{name} {bits}-bit state, 33M parameters",
+                timing.ratio(times[name], times["step"]),
             )
 
 

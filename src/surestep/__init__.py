@@ -1,7 +1,7 @@
 """Optimizers for PyTorch that are fast, small, and right in every combination."""
 
 from surestep.backends.contract import FallbackWarning
-from surestep.compile.blocks import compile_blocks
+from surestep.compile.blocks import compile_blocks, describe_blocks
 from surestep.compile.watch import watch_compiles
 from surestep.export import fp32_state_dict
 from surestep.groups import param_groups
@@ -27,6 +27,7 @@ __all__ = [
     "MuonAdamW",
     "compile_blocks",
     "describe",
+    "describe_blocks",
     "for_trainer",
     "fp32_state_dict",
     "param_groups",

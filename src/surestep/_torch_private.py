@@ -205,25 +205,27 @@ def tapped_dynamo_logs(listener: Callable[[logging.LogRecord], bool]) -> Iterato
     The public `set_logs` would reset all of the user's settings, and cannot restore them. Records
     that the user had not asked for stay hidden, and so does a warning for which it returns True.
     """
+    from unittest import mock
+
     importlib.import_module("torch._dynamo")
     artifacts = torch._logging._internal.log_state.artifact_names
 
-    def tap(shown_from: int) -> Callable[[logging.LogRecord], bool]:
-        def keep(record: logging.LogRecord) -> bool:
-            is_covered = listener(record) and record.levelno >= logging.WARNING
-            # An outer tap, which has lowered the level, must see the record too.
-            return shown_from <= logging.DEBUG or (record.levelno >= shown_from and not is_covered)
+    def tap(logger: logging.Logger) -> AbstractContextManager[object]:
+        is_wanted, show = logger.isEnabledFor, logger.handle
 
-        return keep
+        def handle(record: logging.LogRecord) -> None:
+            is_covered = listener(record) and record.levelno >= logging.WARNING
+            # An outer tap wants every level, and must see the record too.
+            if is_wanted(logging.DEBUG) or (is_wanted(record.levelno) and not is_covered):
+                show(record)
+
+        # A level or a filter would not get past `logging.disable`, or a disabled logger.
+        return mock.patch.multiple(logger, isEnabledFor=lambda level: True, handle=handle)
 
     with ExitStack() as undo:
         if "recompiles" not in artifacts:
             artifacts.add("recompiles")
             undo.callback(artifacts.discard, "recompiles")
         for name in ("convert_frame", "guards.__recompiles", "guards.__recompiles_verbose"):
-            logger = logging.getLogger(f"torch._dynamo.{name}")
-            logger.filters.insert(0, tap(logger.getEffectiveLevel()))
-            undo.callback(logger.removeFilter, logger.filters[0])
-            undo.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.DEBUG)
+            undo.enter_context(tap(logging.getLogger(f"torch._dynamo.{name}")))
         yield

@@ -315,6 +315,9 @@ def plain_leaves_some_eager(wrapper):
 
     with surestep.watch_compiles(quiet=True) as report:
         trained(wrapper, before=compile_whole)
+    assert "compile_blocks" in repr(report), report
+    assert "pad to" not in repr(report), report
+    assert len([name for f in report.functions for name in f.eager_modules]) >= 2, report
     stuck = [function for function in report.functions if function.hit_limit]
     assert any("unet.py" in f.location and f.compiles == 8 for f in stuck), report
 
@@ -334,3 +337,16 @@ def hidden_parameters():
 
 def test_fsdp1_without_original_parameters_gets_a_message(ranks):
     ranks(2, hidden_parameters)
+
+
+def test_the_report_leaves_out_embeddings_and_a_small_share_gets_a_warning(recwarn):
+    model = nn.Sequential(nn.Embedding(1000, 4), Block(4), nn.Linear(4, 24), nn.LazyLinear(2))
+    assert surestep.describe_blocks(model).blocks == {}
+    with pytest.warns(UserWarning, match=r"(?s)under half.*1 Block.*25%.*2\.weight.*blocks="):
+        surestep.compile_blocks(model, Block)
+    report = surestep.describe_blocks(model)
+    assert (report.blocks, report.numel, report.share) == ({"1": "Block"}, 160, 0.25)
+    assert report.outside == {"2.weight": 96, "2.bias": 24}
+    recwarn.clear()
+    assert surestep.describe_blocks(surestep.compile_blocks(model, nn.Linear)).share == 1
+    assert not recwarn

@@ -1,4 +1,5 @@
 import logging
+import pickle
 
 import pytest
 import torch
@@ -37,6 +38,8 @@ def watched(function, calls, **options):
     ("function", "calls", "cause"),
     [
         (scale, [(torch.ones(n),) for n in (2, 3, 4)], "shape"),
+        (scale, [(torch.ones(2, n),) for n in (2, 3, 4)], "shape"),
+        (scale, [(torch.ones(2, 4, 8),), (torch.ones(2, 8, 4).transpose(1, 2),)], "strides"),
         (scale, [(X,), (X.double(),), (X.half(),)], "dtype"),
         (scale, [(X, n) for n in (3, -4, 5)], "Python number"),
         # Two calls each, since torch 2.6 makes a float symbolic in its second compile.
@@ -82,7 +85,9 @@ def test_watchers_nest_and_logging_is_restored_after_an_error():
         loggers = [logging.getLogger(n) for n in logging.root.manager.loggerDict if "_dynamo" in n]
         artifacts = set(torch._logging._internal.log_state.artifact_names)
         return artifacts, {
-            log.name: (log.level, log.filters[:]) for log in loggers if log.level or log.filters
+            log.name: (log.level, sorted(vars(log)))
+            for log in loggers
+            if log.level or "handle" in vars(log)
         }
 
     watched(scale, [(X,)], quiet=True)
@@ -93,3 +98,62 @@ def test_watchers_nest_and_logging_is_restored_after_an_error():
     with pytest.raises(KeyError), surestep.watch_compiles(quiet=True):
         raise KeyError
     assert settings() == before
+
+
+@pytest.mark.parametrize("how", ["disable", "disable inside", "disabled loggers"])
+def test_compiles_are_counted_while_logging_is_switched_off(how, monkeypatch, capfd):
+    compiled = torch.compile(scale, backend="eager", dynamic=False)
+    if how == "disabled loggers":  # As after logging.config.dictConfig.
+        for name in [name for name in logging.root.manager.loggerDict if "_dynamo" in name]:
+            monkeypatch.setattr(logging.getLogger(name), "disabled", True)
+    try:
+        logging.disable(logging.WARNING if how == "disable" else logging.NOTSET)
+        with surestep.watch_compiles(quiet=True) as report:
+            if how == "disable inside":
+                logging.disable()
+            for size in range(2, 14):
+                compiled(torch.ones(size))
+    finally:
+        logging.disable(logging.NOTSET)
+    assert [(f.compiles, f.causes, f.hit_limit) for f in report.functions] == [
+        (8, {"shape": 8}, True)
+    ]
+    assert capfd.readouterr() == ("", "")
+
+
+class Widen(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.layer = nn.Linear(inputs, outputs)
+
+    def forward(self, x):
+        return self.layer(x).tanh()
+
+
+def compiled_one_by_one(widths):
+    model = nn.Sequential(*map(Widen, widths, widths[1:]))
+    for block in model:
+        block.compile(backend="eager", dynamic=False)
+    return model
+
+
+def test_blocks_that_share_a_forward_are_recognised_and_the_eager_ones_named(capsys):
+    # Blocks 8, 9 and 10 get no graph. The last has the shapes of the first, and reuses that one's.
+    model = compiled_one_by_one([*range(2, 13), 2, 3])
+    with surestep.watch_compiles() as report, torch.no_grad():
+        model(torch.ones(2))
+    [function] = report.functions
+    assert (function.causes, function.eager_modules) == ({"another module": 8}, ["8", "9", "10"])
+    printed = capsys.readouterr().out
+    assert "use surestep.compile_blocks" in printed
+    assert "now run eagerly: 8, 9, 10." in printed
+    assert "pad" not in printed
+    assert pickle.loads(pickle.dumps(report)) == report
+
+
+def test_one_module_that_sees_many_shapes_is_still_told_to_pad():
+    model = compiled_one_by_one([2, 2])
+    with surestep.watch_compiles(quiet=True) as report:
+        for rows in range(2, 14):
+            model(torch.ones(rows, 2))
+    assert [function.causes for function in report.functions] == [{"shape": 8}]

@@ -15,11 +15,14 @@ import surestep
 from tests.distributed import old_fsdp2
 
 TIMEOUT = 300
-PRELOAD = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "numba"]
+PRELOAD = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
 
 
 def serve(rank, size, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    if sys.platform == "linux":
+        # Gloo's threads spin on a lock. With few cores, they must not preempt the one that holds it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", surestep.FallbackWarning)

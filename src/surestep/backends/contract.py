@@ -134,10 +134,12 @@ class Hyper:
         remote = {cell: tensor for cell, tensor in self.remote.items() if cell[1] < width}
         return Hyper(self.values[:, :width].copy(), remote, self.uploads.setdefault((width,), {}))
 
-    @cached_property
+    @property
     def on_host(self) -> NDArray[np.float64]:
-        if not self.remote:
-            return self.values
+        return self._fetched if self.remote else self.values
+
+    @cached_property
+    def _fetched(self) -> NDArray[np.float64]:
         values = self.values.copy()
         for cell, tensor in self.remote.items():
             values[cell] = tensor.item()
@@ -156,6 +158,9 @@ class Launch(Protocol):
     """A kernel bound to a list of spans. It updates them all, and their step counters."""
 
     def __call__(self, addresses: Addresses, hyper: Hyper) -> None: ...
+
+    def is_atomic(self) -> bool:
+        """Say whether no Python code can run between its first write and its last."""
 
 
 class Kernel(Protocol):

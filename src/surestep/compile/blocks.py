@@ -21,6 +21,7 @@ from surestep._torch_private import (
     settings_for_blocks,
 )
 from surestep.compile import require_recent_torch
+from surestep.compile.coverage import BlockReport, measure
 from surestep.compile.discovery import Blocks, find_blocks
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -171,8 +172,8 @@ def compile_blocks(model: Model, blocks: Blocks = None, **compile_options: Any) 
     Args:
         model: The model, wrapped or not.
         blocks: A module class, several classes, or a predicate on modules. With None, the blocks
-            are the FSDP units, or those that a Hugging Face model declares, or else the children
-            of the model's lists and every other instance of their classes.
+            are the FSDP units, those that a Hugging Face model declares, and the children of the
+            model's lists. It warns if they hold under half of the parameters.
         compile_options: Passed to `torch.compile`.
 
     Example:
@@ -189,7 +190,7 @@ def compile_blocks(model: Model, blocks: Blocks = None, **compile_options: Any) 
         raise TypeError(f"compile_blocks takes a torch.nn.Module, not {type(model).__name__}.")
     found = find_blocks(model, blocks)
     torch.compile(_call, **compile_options)  # Bad options fail now, before the model changes.
-    _warn_if_hidden(found)
+    is_hidden = _warn_if_hidden(found)
     compiler = _Compiler(compile_options)
     # Blocks of an earlier call that lie inside the new ones would break their graphs.
     for module in {inner for block in found for inner in block.modules()}.difference(found):
@@ -199,4 +200,33 @@ def compile_blocks(model: Model, blocks: Blocks = None, **compile_options: Any) 
         if not isinstance(forward, _CompiledForward) or forward.compiler.options != compile_options:
             _restore(block)
             vars(block)["forward"] = _CompiledForward(block, compiler, vars(block).get("forward"))
+    if not is_hidden and (report := describe_blocks(model)).share < 0.5:
+        warnings.warn(
+            f"compile_blocks compiles under half of this model.\n{report}\nTo compile more, name "
+            "the blocks' classes, as in compile_blocks(model, blocks=[MyBlock, MyOtherBlock]).",
+            stacklevel=2,
+        )
     return model
+
+
+def describe_blocks(model: nn.Module) -> BlockReport:
+    """Report which modules `compile_blocks` has compiled, and their share of the parameters.
+
+    Example:
+        >>> import torch, surestep
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+        >>> report = surestep.describe_blocks(surestep.compile_blocks(model))
+        >>> report.blocks, report.share
+        ({'0': 'Linear', '1': 'Linear'}, 1.0)
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"describe_blocks takes a torch.nn.Module, not {type(model).__name__}.")
+    compiled = {m for m in model.modules() if _is_compiled(m) and not fsdp1_hides_parameters(m)}
+    return measure(model, compiled)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    """A library's hook may have wrapped the compiled `forward` since."""
+    forward: Any = vars(module).get("forward")
+    found = inspect.unwrap(forward, stop=lambda each: isinstance(each, _CompiledForward))
+    return isinstance(found, _CompiledForward)

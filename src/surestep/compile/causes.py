@@ -23,15 +23,26 @@ CAUSES = (
     Cause(
         "another module",
         r"\._(modules|parameters|buffers)\b|___check_(obj|type)_id\((L\[')?(self|fn|mod)",
-        "use surestep.compile_blocks",
+        "several blocks share this function; use surestep.compile_blocks",
     ),
     Cause(
-        "shape",
-        r"(size|stride|rank) mismatch|\.(size|stride)\(\)\[",
-        "pad to a few sizes, or pass dynamic=True",
+        "strides",
+        r"stride mismatch|\.stride\(\)\[",
+        "call .contiguous() on the input, or always pass it in one memory format",
+    ),
+    Cause(
+        "shape", r"(size|rank) mismatch|\.size\(\)\[", "pad to a few sizes, or pass dynamic=True"
     ),
     Cause("Python number", r"== -?\d[\d.e+-]*$", "pass the changing number as a tensor"),
 )
+
+
+_ALIKE_FOR_ALL_BLOCKS = ("dtype", "requires_grad", "mode", "cache")
+
+
+def for_another_module(cause: str) -> str:
+    """Return what a cause comes down to, when the recompile is a module's first compile."""
+    return cause if cause in _ALIKE_FOR_ALL_BLOCKS else "another module"
 
 
 def fix(cause: str, function: str) -> str:

@@ -7,6 +7,7 @@ from torch import nn
 from surestep._torch_private import checkpointed_module
 
 Predicate = Callable[[nn.Module], bool]
+Containers = tuple[type[nn.Module], ...]
 Blocks = type[nn.Module] | Iterable[type[nn.Module]] | Predicate | None
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
@@ -58,18 +59,40 @@ def _fsdp_units(model: nn.Module) -> list[nn.Module]:
     return [unit for unit in dict.fromkeys(units) if unit is not model]
 
 
-def _declared(model: nn.Module) -> list[nn.Module]:
+def _declared(model: nn.Module, attribute: str, is_free: Predicate) -> list[nn.Module]:
+    names = {name for module in model.modules() for name in getattr(module, attribute, None) or ()}
+    return _inside(model, lambda module: is_free(module) and bool(names & _class_names(module)))
+
+
+def _listed(model: nn.Module, containers: Containers, is_free: Predicate) -> list[nn.Module]:
+    lists = (module for module in model.modules() if isinstance(module, containers))
+    listed = {child for each in lists for child in _inside(each, lambda _: True)}
+    classes = set(map(_own_class, _inside(model, lambda m: is_free(m) and m in listed)))
+    return _inside(model, lambda module: is_free(module) and _own_class(module) in classes)
+
+
+def _beside(found: list[nn.Module]) -> Predicate:
+    """Return a test for modules that overlap none of `found`, and are worth adding to them."""
+    taken = set(found)
+    inner = {module for block in found for module in block.modules()}
+
+    def is_free(module: nn.Module) -> bool:
+        # A lone layer, such as an adapter's, has nothing to fuse.
+        has_layers = any(True for child in module.children() for _ in child.parameters())
+        is_apart = module not in inner and taken.isdisjoint(module.modules())
+        return not taken or (has_layers and is_apart)
+
+    return is_free
+
+
+def _default_blocks(model: nn.Module) -> list[nn.Module]:
+    """Try each source in turn. A later one adds what the earlier ones have left out."""
+    found = _fsdp_units(model)
     for attribute in _DECLARATIONS:
-        names = {n for module in model.modules() for n in getattr(module, attribute, None) or ()}
-        if names:
-            return _inside(model, lambda module: bool(names & _class_names(module)))  # noqa: B023
-    return []
-
-
-def _listed(model: nn.Module, containers: tuple[type[nn.Module], ...]) -> list[nn.Module]:
-    lists = _outermost(model, lambda module: isinstance(module, containers))
-    classes = {_own_class(child) for each in lists for child in _inside(each, lambda _: True)}
-    return _inside(model, lambda module: _own_class(module) in classes)
+        found += _declared(model, attribute, _beside(found))
+    for containers in (_LISTS, (nn.Sequential,)):
+        found += _listed(model, containers, _beside(found))
+    return found
 
 
 def _predicate(blocks: Blocks) -> Predicate:
@@ -90,12 +113,7 @@ def find_blocks(model: nn.Module, blocks: Blocks) -> list[nn.Module]:
         matches = _predicate(blocks)
         found = _inside(root, matches) or list(_outermost(root, matches))
     else:
-        found = (
-            _fsdp_units(root)
-            or _declared(root)
-            or _listed(root, _LISTS)
-            or _listed(root, (nn.Sequential,))
-        )
+        found = _default_blocks(root)
     if not found:
         names = sorted({type(module).__name__ for module in root.modules()})
         raise ValueError(

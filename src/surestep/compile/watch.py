@@ -2,17 +2,20 @@
 
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from surestep._torch_private import tapped_dynamo_logs
 from surestep.compile import require_recent_torch
-from surestep.compile.causes import classify, fix
+from surestep.compile.causes import classify, fix, for_another_module
+from surestep.compile.sharing import Sharers, running_modules
 
 _STARTED = re.compile(r"torchdynamo start compiling (.+?) (\S.*?:\d+), stack")
 _RECOMPILING = re.compile(r"Recompiling function (.+?) in (.+:\d+)\n")
 _GAVE_UP = re.compile(r"hit config\..*\n\s*function: '(.+?)' \((.+:\d+)\)")
+_FORWARD = re.compile(r"(torch_dynamo_resume_in_)?forward(_at_\d+)?")
 _REASON = re.compile(r"^\s*- (?:\d+/\d+(?:_\d+)?: )(.+)", re.MULTILINE)
 
 
@@ -25,6 +28,8 @@ class FunctionReport:
     """How many recompiles each cause had a part in. An unknown cause is the failed guard's text."""
     hit_limit: bool = False
     """Whether Dynamo gave up, so that calls which fit none of the graphs now run eagerly."""
+    eager_modules: list[str] = field(default_factory=list)
+    """The names of the modules that are known to run this `forward` eagerly since then."""
 
 
 @dataclass(repr=False)
@@ -32,6 +37,13 @@ class CompileReport:
     """What `watch_compiles` has seen so far."""
 
     functions: list[FunctionReport] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._sharers: dict[tuple[str, ...], Sharers] = defaultdict(Sharers)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out the references to modules, so that a report can be sent to another rank."""
+        return {"functions": self.functions, "_sharers": defaultdict(Sharers)}
 
     def _function(self, match: re.Match[str]) -> FunctionReport:
         for function in self.functions:
@@ -43,15 +55,33 @@ class CompileReport:
     def _read(self, record: logging.LogRecord) -> bool:
         """Take note of a log record, and say whether the report now covers it."""
         message = record.getMessage()
-        if match := _STARTED.match(message):
-            self._function(match).compiles += 1
-        elif match := _GAVE_UP.search(message):
-            self._function(match).hit_limit = True
-        elif match := _RECOMPILING.match(message):
-            causes = self._function(match).causes
-            for cause in dict.fromkeys(map(classify, _REASON.findall(message))):
-                causes[cause] = causes.get(cause, 0) + 1
-        return match is not None
+        match = _STARTED.match(message) or _GAVE_UP.search(message) or _RECOMPILING.match(message)
+        if match is None:
+            return False
+        function, sharers = self._function(match), self._sharers[match.groups()]
+        running = running_modules() if _FORWARD.fullmatch(function.name) else []
+        if match.re is _STARTED:
+            function.compiles += 1
+            if running:
+                sharers.add(running[0])
+        elif match.re is _GAVE_UP:
+            function.hit_limit = True
+            names = sharers.left_eager(running, self._is_one_graph(function)) if running else []
+            function.eager_modules += [name for name in names if name not in function.eager_modules]
+        else:
+            causes = map(classify, _REASON.findall(message))
+            # Dynamo names only the first guard that failed, which is often an input's shape.
+            if running and sharers.is_another(running[0]):
+                causes = map(for_another_module, causes)
+            for cause in dict.fromkeys(causes):
+                function.causes[cause] = function.causes.get(cause, 0) + 1
+        return True
+
+    def _is_one_graph(self, function: FunctionReport) -> bool:
+        """Say whether no `forward` in this function's file has had a graph break."""
+        file = function.location.rpartition(":")[0]
+        resumed = (f for f in self.functions if f.name.startswith("torch_dynamo_resume_in_forward"))
+        return not any(each.location.startswith(file) for each in resumed)
 
     def __repr__(self) -> str:
         rows = [("function", "compiles", "runs eagerly", "cause", "fix")]
@@ -66,6 +96,9 @@ class CompileReport:
                 first = "", "", ""
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        eager_modules = dict.fromkeys(name for f in self.functions for name in f.eager_modules)
+        if eager_modules:
+            lines.append(f"At least these modules now run eagerly: {', '.join(eager_modules)}.")
         summary = f"Compiled once: {len(once)}. Compiled again: {len(self.functions) - len(once)}."
         return "\n".join([*(lines if len(rows) > 1 else []), summary])
 

@@ -182,6 +182,10 @@ class Batch(ABC):
             spans = [span._replace(is_last=False) for span in spans]
         return list(staging.split(layouts, spans, self.format.block, limit, self._ranges))
 
+    def is_atomic(self) -> bool:
+        """Say whether `run` is one native call, which no signal handler can split."""
+        return False
+
     @abstractmethod
     def run(self, tensors: list[Tensor], hyper: Hyper, shared: Tensor | None = None) -> None:
         """Update the members. `shared` is the scratch of their windows, if they have any."""
@@ -194,6 +198,9 @@ class DirectBatch(Batch):
         super().__init__(members)
         assert self.route.choice.kernel is not None
         self._launch = self.route.choice.kernel.bind([member.span for member in members])
+
+    def is_atomic(self) -> bool:
+        return self._launch.is_atomic()
 
     def run(self, tensors: list[Tensor], hyper: Hyper, shared: Tensor | None = None) -> None:
         self._launch(self._addresses, hyper)

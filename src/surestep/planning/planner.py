@@ -18,7 +18,7 @@ from surestep.planning.matrices import stage
 from surestep.planning.members import Member
 from surestep.planning.norm import Measured, Meter
 from surestep.planning.parameters import Checked, Request
-from surestep.planning.plan import Plan, Selection, Work
+from surestep.planning.plan import Plan
 from surestep.state import residual
 from surestep.state.keeper import Entry, Keeper
 
@@ -119,18 +119,13 @@ class Planner:
             matrices = cache(partial(_matrices, request, chosen))
         choice = chosen, matrices, None if clip is None else params
 
-        def collect(plan: Plan) -> tuple[Selection, Work | None]:
-            selection, entries = plan.selection(*choice), plan.entries(params, state)
-            return selection, plans.collect(selection.batches, weights, grads, entries, mask)
-
-        plan, work, draft = (
-            next((plan for plan in self._plans if plan.key == key), None),
-            None,
-            None,
-        )
+        plan, work, draft = self._plan_for(key), None, None
         has_newcomers = plan is None or any(map(chosen.__getitem__, plan.absent))
         if plan is not None and not has_newcomers:
-            selection, work = collect(plan)
+            selection = plan.selection(*choice)
+            work = plans.collect(
+                selection.batches, weights, grads, plan.entries(params, state), mask
+            )
         if capture.is_active():
             capture.check(None if work is None else list(work), hyper)
         if work is None:
@@ -152,27 +147,42 @@ class Planner:
                 return
             hyper = hyper.scaled(scale)
 
+        written = params if weights is params else params + weights
+        if mask is not None:
+            written = list(compress(written, cycle(mask)))
         # Nothing can be refused from here on.
+        if work is not None and len(work) == 1 and not (on_update or selection.waves):
+            [(batch, tensors)] = work.items()
+            if batch.is_atomic():  # Holding signals back would take longer than a small update.
+                _mark_written(written)
+                batch.run(tensors, hyper)
+                return
         with interrupts.Hold():
             if draft:
-                self._make_state(draft.checked, state)
-                new = members.remember(draft.checked, draft.positions, draft.turns, draft.measured)
-                plan = Plan(
-                    key,
-                    len(params),
-                    sorted(draft.kept + new, key=itemgetter(0)) if draft.kept else new,
-                )
-                self._plans = [plan, *(p for p in self._plans if p.key != key)][:_PLANS_KEPT]
-                selection, work = collect(plan)
+                plan = self._make_plan(key, draft, len(params), state)
+                selection, entries = plan.selection(*choice), plan.entries(params, state)
+                work = plans.collect(selection.batches, weights, grads, entries, mask)
             assert work is not None
-            written = params if weights is params else params + weights
-            _mark_written(written if mask is None else list(compress(written, cycle(mask))))
+            _mark_written(written)
             if selection.waves:
                 stage.run_waves(selection.waves, work, hyper)
             for batch, tensors in work.items():
                 batch.run(tensors, hyper)
                 if on_update:
                     on_update(batch.pick(params))
+
+    def _plan_for(self, key: object) -> Plan | None:
+        for plan in self._plans:
+            if plan.key == key:
+                return plan
+        return None
+
+    def _make_plan(self, key: object, draft: _Draft, size: int, state: dict[Tensor, Entry]) -> Plan:
+        self._make_state(draft.checked, state)
+        new = members.remember(draft.checked, draft.positions, draft.turns, draft.measured)
+        plan = Plan(key, size, sorted(draft.kept + new, key=itemgetter(0)) if draft.kept else new)
+        self._plans = [plan, *(old for old in self._plans if old.key != key)][:_PLANS_KEPT]
+        return plan
 
     def _extension(self, plan: Plan, step: _Step, chosen: list[bool]) -> _Draft | None:
         """Check only the parameters that have their first gradient, if all others still fit."""

@@ -27,7 +27,7 @@ WIDE_ACCESSES = {
     "sgd fp32 4-bit": (8, 4),
     "sgd bf16": (4, 2),
     "muon momentum 8-bit": (2, 2),
-    "muon descent fp32": (6, 4),
+    "muon descent fp32": (4, 4),
     "decode 8-bit": (0, 2),
     "encode 4-bit": (2, 0),
     "invented fp32 8-bit": (8, 4),

@@ -43,6 +43,9 @@ class Launch:
         self._job[driver.TASKS] = _address(self._tasks)
         self._job[driver.SPANS] = _address(self._spans)
 
+    def is_atomic(self) -> bool:
+        return self._useful_threads <= 1
+
     def __call__(self, addresses: Addresses, hyper: Hyper) -> None:
         self._run(addresses, driver.HYPER, hyper.on_host)
 

@@ -97,6 +97,9 @@ class Launch:
                 self._kernel.sum_squares(count, *found, sums)
             return sums.sum()
 
+    def is_atomic(self) -> bool:
+        return False
+
     def __call__(self, addresses: Addresses, hyper: Hyper) -> None:
         kernel, port = self._kernel, self._kernel.port
         with port.guard():

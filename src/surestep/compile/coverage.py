@@ -1,0 +1,57 @@
+"""Which modules `compile_blocks` has compiled, and what share of the model that is."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from surestep._torch_private import fsdp1_shapes
+
+
+@dataclass(frozen=True, repr=False)
+class BlockReport:
+    """What `describe_blocks` returns. Counts leave out embeddings and the output head."""
+
+    blocks: dict[str, str]
+    """The class of each compiled module, by its name in the model."""
+    numel: int
+    """The model's parameter elements."""
+    outside: dict[str, int]
+    """The elements of each parameter that is in no compiled module, largest first."""
+
+    @property
+    def share(self) -> float:
+        """The share of the parameter elements that lie in compiled modules, from 0 to 1."""
+        return 1 - sum(self.outside.values()) / self.numel if self.numel else 1.0
+
+    def __repr__(self) -> str:
+        kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(self.blocks.values()).items())
+        lines = [
+            f"Compiled: {kinds or 'nothing'}.",
+            f"That is {self.share:.0%} of the parameters outside embeddings and the output head.",
+        ]
+        if self.outside:
+            lines.append(f"The largest that are not compiled: {', '.join([*self.outside][:3])}.")
+        return "\n".join(lines)
+
+
+def _lookups_and_head(model: nn.Module) -> set[Tensor]:
+    modules = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    # On the class, since wrappers pass unknown attributes on to what they wrap.
+    owners = [m for m in model.modules() if hasattr(type(m), "get_output_embeddings")]
+    modules += [owner.get_output_embeddings() for owner in owners]  # type: ignore[operator]
+    return {p for module in modules if isinstance(module, nn.Module) for p in module.parameters()}
+
+
+def measure(model: nn.Module, compiled: set[nn.Module]) -> BlockReport:
+    shapes, ignored = fsdp1_shapes(model), _lookups_and_head(model)
+    inside = {param for block in compiled for param in block.parameters()}
+    sizes = {
+        (name, param): math.prod(shapes.get(param, param.shape))
+        for name, param in model.named_parameters()
+        if param not in ignored and not nn.parameter.is_lazy(param)
+    }
+    outside = Counter({name: size for (name, param), size in sizes.items() if param not in inside})
+    blocks = {name: type(m).__name__ for name, m in model.named_modules() if m in compiled}
+    return BlockReport(blocks, sum(sizes.values()), dict(outside.most_common()))
