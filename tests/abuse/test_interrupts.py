@@ -97,7 +97,8 @@ def test_a_handler_that_saves_sees_a_step_undone_or_whole(number, in_backward):
 
     previous = signal.signal(number, save)
     try:
-        iteration()
+        for _ in range(2):  # These have more to do than later ones.
+            iteration()
         # The count of lines varies a little, with where the gradients are allocated.
         lines = range(1, with_signal(iteration, 0) * 19 // 20, 7)
         for line in lines:
@@ -106,7 +107,7 @@ def test_a_handler_that_saves_sees_a_step_undone_or_whole(number, in_backward):
     finally:
         signal.signal(number, previous)
     assert [len(counts) for counts in seen] == [1] * len(lines)
-    assert {counts.pop() - taken for taken, counts in enumerate(seen, 2)} == {0, 1}
+    assert {counts.pop() - taken for taken, counts in enumerate(seen, 3)} == {0, 1}
 
 
 def test_every_held_signal_is_delivered_though_one_handler_raises():

@@ -1,4 +1,5 @@
 import copy
+import functools
 import inspect
 import pickle
 from contextlib import contextmanager
@@ -350,3 +351,23 @@ def test_the_report_leaves_out_embeddings_and_a_small_share_gets_a_warning(recwa
     recwarn.clear()
     assert surestep.describe_blocks(surestep.compile_blocks(model, nn.Linear)).share == 1
     assert not recwarn
+
+
+def checkpointed(forward):
+    @functools.wraps(forward)
+    def wrapper(self, x):
+        return torch.utils.checkpoint.checkpoint(forward, self, x, use_reentrant=False)
+
+    return wrapper
+
+
+class Decorated(Block):
+    forward = checkpointed(Block.forward)
+
+
+def test_a_graph_break_under_a_checkpointing_decorator_leaves_the_block_compiled():
+    model, backend = nn.Sequential(Decorated(breaks=True), Decorated(breaks=True)), Recorder()
+    eager, x = copy.deepcopy(model), torch.randn(3, 4, requires_grad=True)
+    surestep.compile_blocks(model, backend=backend)
+    with backend.expect(graphs=2, runs=8):
+        torch.testing.assert_close(*(torch.autograd.grad(m(x).sum(), x) for m in (model, eager)))

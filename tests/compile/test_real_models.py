@@ -103,9 +103,9 @@ def test_most_of_a_stock_model_runs_compiled(name, checkpointing, lora):
 
 
 def few_units(model):
-    """As trainers shard it: the attention blocks, and then the rest as one unit."""
+    """The attention blocks. The first stays with the root, since DiT calls into it from outside."""
     kinds = ("BasicTransformerBlock", "LlamaDecoderLayer", "T5Block")
-    return [module for module in model.modules() if type(module).__name__ in kinds]
+    return [module for module in model.modules() if type(module).__name__ in kinds][1:]
 
 
 def fsdp2(model):
@@ -120,7 +120,7 @@ def fsdp2(model):
 def fsdp1(model):
     from torch.distributed.fsdp import FullyShardedDataParallel, wrap
 
-    policy = wrap.ModuleWrapPolicy(set(map(type, few_units(model))))
+    policy = wrap.CustomPolicy(few_units(model).__contains__)
     return FullyShardedDataParallel(
         model, device_id=torch.device("cpu"), auto_wrap_policy=policy, use_orig_params=True
     )

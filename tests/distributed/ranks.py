@@ -21,7 +21,7 @@ PRELOAD = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpo
 def serve(rank, size, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     if sys.platform == "linux":
-        # Gloo's threads spin on a lock. With few cores, they must not preempt the one that holds it.
+        # Gloo's threads spin on a lock. With few cores, they must not preempt its holder.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")

@@ -370,3 +370,13 @@ def test_the_options_of_a_group_survive_a_copy_and_a_load_and_stay_out_of_its_ke
     other.load_state_dict(other.state_dict())
     train(optimizer, other)
     assert_identical(snapshot(other), snapshot(optimizer))
+
+
+def test_small_and_large_matrices_share_a_step_though_their_formats_differ(fast_target):
+    def build(shapes):
+        params = [Parameter(torch.ones(shape, device=fast_target.device)) for shape in shapes]
+        return surestep.Muon(params, state_bits=8, backend=fast_target.backend)
+
+    both, alone = build([(64, 64), (8, 8)]), build([(64, 64)])
+    train(both, alone)
+    assert_identical(snapshot(both)[0], snapshot(alone)[0])

@@ -9,6 +9,7 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ from surestep._torch_private import (
 from surestep.compile import require_recent_torch
 from surestep.compile.coverage import BlockReport, measure
 from surestep.compile.discovery import Blocks, find_blocks
+from surestep.compile.functions import inside_decorators, is_torchs, renamed
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -51,15 +53,6 @@ def _call_forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(block).forward(block, *args, **kwargs)
 
 
-def _renamed(function: FunctionType, name: str) -> FunctionType:
-    code = function.__code__.replace(co_name=name)
-    copy = FunctionType(
-        code, function.__globals__, name, function.__defaults__, function.__closure__
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
 class _Compiler:
     """The compiled functions that the blocks of one model share, also with its copies."""
 
@@ -81,8 +74,14 @@ class _Compiler:
             if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
                 options.setdefault("isolate_recompiles", True)
             name = f"{type(block).__name__}.forward[{next(_numbers)}]"
-            self._functions[key] = torch.compile(_renamed(function, name), **options)
-        return self._functions[key]
+            self._functions[key] = torch.compile(renamed(function, name), **options)
+        compiled = self._functions[key]
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with settings_for_blocks():
+                return compiled(*args, **kwargs)
+
+        return call
 
 
 class _CompiledForward:
@@ -92,7 +91,7 @@ class _CompiledForward:
         self.__self__, self.compiler = block, compiler
         self.custom = custom
         """A `forward` that had been set on the instance, or None."""
-        self._compiled: tuple[Callable[..., Any], Any] | None = None
+        self._compiled: tuple[type, Callable[..., Any]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_compiled": None}
@@ -115,33 +114,29 @@ class _CompiledForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _is_exporting():
             return self.__wrapped__(*args, **kwargs)
-        if self._compiled is None:
-            self._compiled = self._bind((args, kwargs))
-        function, first = self._compiled
-        with settings_for_blocks():
-            return function(first, *args, **kwargs)
+        # FSDP2 changes a block's class.
+        if self._compiled is None or self._compiled[0] is not type(self.__self__):
+            self._compiled = type(self.__self__), self._bind((args, kwargs))
+        return self._compiled[1](*args, **kwargs)
 
-    def _bind(self, inputs: Any) -> tuple[Callable[..., Any], Any]:
+    def _bind(self, inputs: Any) -> Callable[..., Any]:
         """Choose the function at the first call, when FSDP shows the parameters whole."""
         block, forward = self.__self__, type(self.__self__).forward
+        compiled = partial(self.compiler.compiled, block=block, inputs=inputs)
         if _warn_if_hidden([block]):
-            return _call, self.__wrapped__
+            return partial(self.__wrapped__)
         if self.custom or type(forward) is not FunctionType:
-            return self.compiler.compiled(_call, block, inputs), self.__wrapped__
+            return partial(compiled(_call), self.__wrapped__)
         # Dynamo does not start in torch's own files, but it follows a call into them. The call
         # takes the block, since torch 2.6 would compile again for each bound method.
-        if _is_torchs(forward):
-            return self.compiler.compiled(_call_forward, block, inputs), block
-        return self.compiler.compiled(forward, block, inputs), block
+        if is_torchs(forward):
+            return partial(compiled(_call_forward), block)
+        return partial(inside_decorators(forward, compiled), block)
 
 
 def _is_exporting() -> bool:
     is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined]
     return bool(is_tracing or getattr(torch.compiler, "is_exporting", lambda: False)())
-
-
-def _is_torchs(function: FunctionType) -> bool:
-    return str(function.__globals__.get("__name__")).startswith("torch.")
 
 
 def _warn_if_hidden(blocks: list[nn.Module]) -> bool:

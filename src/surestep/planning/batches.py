@@ -31,7 +31,7 @@ from surestep.planning import staging
 from surestep.planning.members import Member
 from surestep.planning.parameters import Route
 from surestep.state import counter
-from surestep.state.formats import BLOCK, Buffer
+from surestep.state.formats import BLOCK, Buffer, Format
 from surestep.state.keeper import Entry
 
 _STAGED_CHUNK = 2**21
@@ -305,12 +305,12 @@ class PortableBatch(Batch):
 
 def make_batches(members: list[Member]) -> list[Batch]:
     """Return a batch for each route, in the order of the members' turns."""
-    alike: dict[tuple[int, Route, tuple[str, ...]], list[Member]] = defaultdict(list)
+    alike: dict[tuple[int, Route, Format], list[Member]] = defaultdict(list)
     known: dict[tuple[int, int], list[Member]] = {}
     for member in members:
         # A route is slow to hash, and most members share their traits.
         if (same := known.get(quick := (member.turn, id(member.traits)))) is None:
-            same = known[quick] = alike[member.turn, member.traits.route, member.traits.format.keys]
+            same = known[quick] = alike[member.turn, member.traits.route, member.traits.format]
         same.append(member)
     return [_make_batch(alike[key]) for key in sorted(alike, key=itemgetter(0))]
 

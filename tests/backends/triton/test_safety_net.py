@@ -32,13 +32,13 @@ from surestep.backends.triton import driver, kernel, noise
 
 
 @triton.jit
-def miscounts(home, advances):
+def miscounts(home, exists, advances):
     tl.store(home, tl.load(home) + 1)
     return tl.load(home).to(tl.int32) + 5
 
 
 @triton.jit
-def does_not_compile(home, advances):
+def does_not_compile(home, exists, advances):
     return tl.no_such_function(home)
 
 
