@@ -1,9 +1,8 @@
 """Time what the host spends outside the kernels' arithmetic. Close other programs first.
 
-python -m benchmarks.host [SECTION ...]
+python -m benchmarks.host
 """
 
-import argparse
 import ctypes
 import statistics
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from functools import partial
 
 import torch
 
+from benchmarks import results
 from surestep.cli import timing
 from surestep.cli.contenders import BASELINE, Contender, adamw
 from surestep.cli.workloads import WORKLOADS, Workload
@@ -21,7 +21,6 @@ Rows = Iterator[tuple[str, float]]
 
 
 def many_optimizers() -> Rows:
-    """Over torch fused."""
     params = Workload("", WORKLOADS["lora"].shapes[:2] * 250).parameters(FP32, CPU)
 
     def stepper(contender: Contender) -> Callable[[], object]:
@@ -32,22 +31,24 @@ def many_optimizers() -> Rows:
     theirs, ours = timing.interleave(
         {c.name: stepper(c) for c in (BASELINE, adamw(32))}, 31, CPU
     ).values()
-    yield "500 optimizers of one parameter each", timing.ratio(ours, theirs)
+    yield (
+        "A step of 500 optimizers with one parameter each, over torch fused",
+        timing.ratio(ours, theirs),
+    )
 
 
 def first_step() -> Rows:
-    """Over torch fused, with the kernel already compiled."""
+    """The kernel has been compiled before."""
     params = Workload("", [(8, 32), (32, 8)] * 25_000).parameters(FP32, CPU)
     adamw(32).build(params[:1]).step()
     ratios = []
     for _ in range(5):
         theirs, ours = (timing.seconds(c.build(params).step, CPU) for c in (BASELINE, adamw(32)))
         ratios.append(ours / theirs)
-    yield "First step, 50,000 tensors", statistics.median(ratios)
+    yield "The first step on 50,000 tensors, over torch fused", statistics.median(ratios)
 
 
 def checkpoints() -> Rows:
-    """In steps of the same optimizer."""
     # glibc then keeps freed memory, so the time leaves out the system's first touch of new pages.
     libc = ctypes.CDLL(None)
     libc.mallopt(M_TRIM_THRESHOLD, 2**30)
@@ -61,22 +62,18 @@ def checkpoints() -> Rows:
         times = timing.interleave(functions, 21, CPU)
         for name in ("Saving", "Loading"):
             yield (
-                f"{name} {bits}-bit state, 33M parameters",
+                f"{name} {bits}-bit state for 33M parameters, over one step",
                 timing.ratio(times[name], times["step"]),
             )
 
 
-SECTIONS = {each.__name__: each for each in (many_optimizers, first_step, checkpoints)}
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("sections", nargs="*", help=f"default: {' '.join(SECTIONS)}")
-    for name in parser.parse_args().sections or SECTIONS:
-        if name not in SECTIONS:
-            parser.error(f"there is no section {name!r}")
-        for label, figure in SECTIONS[name]():
-            print(f"{label}: {figure:.2f}. {SECTIONS[name].__doc__}", flush=True)
+    rows = {}
+    for measure in (many_optimizers, first_step, checkpoints):
+        for label, figure in measure():
+            rows[label] = round(figure, 2)
+            print(f"{label}: {figure:.2f}", flush=True)
+    results.record("host", rows)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
-"""Compare optimizers by validation loss, print the tables and draw the curves.
+"""Compare optimizers by validation loss, record the runs and draw their curves.
 
     python -m benchmarks.loss
 
 Finished runs are kept in the results file and not repeated. Delete it to measure anew.
+`benchmarks.tables` prints it.
 """
 
 import argparse
 import json
-import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -48,26 +48,6 @@ def curves(results: Results, name: str) -> dict[str, list[list[float]]]:
     keys = {s: [key(name, s, task.lr(s), seed) for seed in range(task.seeds)] for s in SETUPS}
     done = {setup: each for setup, each in keys.items() if all(k in results for k in each)}
     return {setup: [results[k]["losses"] for k in each] for setup, each in done.items()}
-
-
-def print_tables(results: Results, name: str) -> None:
-    task, runs = TASKS[name], curves(results, name)
-    print(f"\n{task.title}\n\n| Optimizer, weights | State bytes | Loss | Extra loss |")
-    print("|---|---|---|---|")
-    for setup, seeds in runs.items():
-        final = [losses[-1] for losses in seeds]
-        extra = [loss - base[-1] for loss, base in zip(final, runs[reference_of(setup)])]
-        cells = [f"{statistics.mean(final):.3f}", f"{statistics.mean(extra):+.3f}"]
-        if task.seeds > 1:
-            cells[0] += f" ({min(final):.3f} to {max(final):.3f})"
-            cells[1] += f" ({min(extra):+.3f} to {max(extra):+.3f})"
-        size = results[key(name, setup, task.lr(setup), 0)]["state_bytes"]
-        print(f"| {setup} | {size:.2f} | {cells[0]} | {cells[1]} |")
-    print("\n| Optimizer | Final loss at each lr |\n|---|---|")
-    for setup, lrs in swept(task).items():
-        found = {lr: results.get(key(name, setup, lr, 0)) for lr in lrs}
-        cells = [f"{lr:g}: {run['losses'][-1]:.3f}" for lr, run in found.items() if run]
-        print(f"| {setup} | {', '.join(cells)} |")
 
 
 def draw(results: Results, names: list[str], path: Path) -> None:
@@ -120,8 +100,6 @@ def main() -> None:
             print(f"{run}: {results[run]['losses'][-1]}", flush=True)
             lines = [f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(results.items())]
             options.results.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    for name in names:
-        print_tables(results, name)
     draw(results, names, options.plot)
 
 

@@ -13,27 +13,37 @@ import torch
 from torch import nn
 
 import surestep
+from benchmarks import results
 from benchmarks.resident import peak_bytes, resident_bytes
 from surestep.cli.contenders import BASELINE, adamw
 
 WIDTH = 1024
+FP32, BF16 = torch.float32, torch.bfloat16
+USUAL, IN_BACKWARD = "Clipping and gradient accumulation", "`step_in_backward`"
 SETUPS = {
-    "torch fused, fp32": (BASELINE, torch.float32, False),
-    "surestep 16-bit, bf16": (adamw(16), torch.bfloat16, False),
-    "surestep 4-bit, bf16": (adamw(4), torch.bfloat16, False),
-    "surestep 4-bit, bf16, in backward": (adamw(4), torch.bfloat16, True),
+    f"{contender.name} | {str(dtype).removeprefix('torch.')} | {loop}": (contender, dtype, loop)
+    for contender, dtype, loop in [
+        (BASELINE, FP32, USUAL),
+        (adamw(8), FP32, USUAL),
+        (adamw(16), BF16, USUAL),
+        (adamw(8), BF16, USUAL),
+        (adamw(4), BF16, USUAL),
+        (adamw(4), BF16, IN_BACKWARD),
+    ]
 }
 
 
 def train(setup: str, layers: int) -> None:
-    contender, dtype, in_backward = SETUPS[setup]
+    contender, dtype, loop = SETUPS[setup]
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, dtype=dtype) for _ in range(layers)))
     optimizer = contender.build(model.parameters())
-    if in_backward:
+    step = contender.stepper(optimizer, 1.0 if loop == USUAL else None)
+    if loop == IN_BACKWARD:
         surestep.step_in_backward(optimizer)
     for _ in range(3):
-        model(torch.ones(1, WIDTH, dtype=dtype)).square().mean().backward()
-        optimizer.step()
+        for _ in range(2 if loop == USUAL else 1):
+            model(torch.ones(1, WIDTH, dtype=dtype)).square().mean().backward()
+        step()
         optimizer.zero_grad()
 
 
@@ -51,10 +61,13 @@ def main() -> None:
     options = parser.parse_args()
     if options.return_memory:
         os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    rows = {}
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for setup in SETUPS:
-            if options.only in setup:
-                print(f"{setup:36}{pool.apply(measure, (setup, options.layers)):6.2f}", flush=True)
+        for setup in (setup for setup in SETUPS if options.only in setup):
+            rows[setup] = round(pool.apply(measure, (setup, options.layers)), 2)
+            print(f"{setup:68}{rows[setup]:6.2f}", flush=True)
+    if not options.only and options.layers == parser.get_default("layers"):
+        results.record("memory returned" if options.return_memory else "memory", rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Check that time and memory grow in step with the model. It needs Linux and 18 GB.
 
-python -m benchmarks.scale           # ten times distilgpt2, and 10,000 small tensors
+python -m benchmarks.scale           # ten times distilgpt2, and ten times the LoRA tensors
 python -m benchmarks.scale --huge    # one tensor of over 2^31 elements
 """
 
@@ -11,32 +11,35 @@ import multiprocessing
 import torch
 
 import surestep
+from benchmarks import results
 from benchmarks.resident import peak_bytes, resident_bytes
 from surestep.cli import timing
-from surestep.cli.contenders import OURS, Contender
-from surestep.cli.workloads import WORKLOADS
+from surestep.cli.contenders import OURS, Contender, lion, muon, sgd
+from surestep.cli.workloads import WORKLOADS, hidden_matrices
 
 CPU = torch.device("cpu")
-PAIRS = {
-    "ten times distilgpt2": ("distilgpt2", WORKLOADS["distilgpt2"].shapes * 10),
-    "10,000 small tensors": ("lora", WORKLOADS["lora"].shapes[:2] * 5000),
+CONTENDERS = {
+    torch.float32: OURS[torch.float32],
+    torch.bfloat16: (*OURS[torch.bfloat16], lion(8), sgd(8), muon(8)),
 }
 
 
-def compare(pair: str, contender: Contender, dtype: torch.dtype) -> str:
-    name, shapes = PAIRS[pair]
-    small = contender.build(WORKLOADS[name].parameters(dtype, CPU), lr=1e-5)
+def compare(name: str, contender: Contender, dtype: torch.dtype) -> list[float]:
+    """Return the time for each parameter at ten times the size over the usual, and the peak."""
+    shapes, rounds = WORKLOADS[name].shapes, 15
+    if "Muon" in contender.name:  # Its steps are slow, so it gets one layer's matrices, and ten's.
+        shapes, rounds = hidden_matrices(shapes)[:4] if name == "distilgpt2" else shapes, 5
+    usual = dataclasses.replace(WORKLOADS[name], shapes=shapes)
+    small = contender.build(usual.parameters(dtype, CPU), lr=1e-5)
     small.step()
-    params = dataclasses.replace(WORKLOADS[name], shapes=shapes).parameters(dtype, CPU)
+    params = dataclasses.replace(usual, shapes=shapes * 10).parameters(dtype, CPU)
     large, before = contender.build(params, lr=1e-5), resident_bytes()
     peak = peak_bytes(lambda: [large.step() for _ in range(10)]) - before
     for _ in range(10):
         small.step()
-    times = timing.interleave({"large": large.step, "small": small.step}, 15, CPU)
-    report = surestep.describe(large)
-    ratio = timing.ratio(times["large"], times["small"]) * surestep.describe(small).numel
-    figures = (figure / report.numel for figure in (ratio, report.state_bytes, peak))
-    return f"| {pair} | {contender.name} | {dtype} | {' | '.join(f'{x:.2f}' for x in figures)} |"
+    times = timing.interleave({"large": large.step, "small": small.step}, rounds, CPU)
+    ratio = timing.ratio(times["large"], times["small"]) / 10
+    return [round(ratio, 2), round(peak / surestep.describe(large).numel, 2)]
 
 
 def check_huge() -> None:
@@ -77,14 +80,15 @@ def main() -> None:
     if parser.parse_args().huge:
         check_huge()
         return
-    print("| Model | Optimizer | Weights | Time a parameter, over 1x | State bytes | Peak bytes |")
-    print("|---|---|---|---|---|---|")
+    rows = {}
     # A new process for each, so that no freed memory is reused unseen.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for pair in PAIRS:
-            for dtype, contenders in OURS.items():
-                for contender in contenders:
-                    print(pool.apply(compare, (pair, contender, dtype)), flush=True)
+        for dtype, contenders in CONTENDERS.items():
+            for each in contenders:
+                key = f"{each.name} | {str(dtype).removeprefix('torch.')}"
+                rows[key] = [pool.apply(compare, (w, each, dtype)) for w in ("distilgpt2", "lora")]
+                print(key, rows[key], flush=True)
+    results.record("scale", rows)
 
 
 if __name__ == "__main__":

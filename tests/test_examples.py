@@ -19,7 +19,10 @@ def losses(output):
 
 @pytest.mark.parametrize("name", surestep.__all__)
 def test_docstring_examples(name):
-    if "compile" in name and torch.__version__ < "2.6":
+    if (
+        name in ("compile_blocks", "describe_blocks", "watch_compiles")
+        and torch.__version__ < "2.6"
+    ):
         pytest.skip("needs torch 2.6")
     public = getattr(surestep, name)
     example = doctest.DocTestParser().get_doctest(public.__doc__, {}, name, None, 0)
@@ -56,6 +59,14 @@ def test_every_link_within_the_manual_leads_somewhere():
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
             anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
             assert anchor in anchors, (page.name, path, anchor)
+
+
+def test_the_manuals_tables_show_the_recorded_results():
+    from benchmarks import markdown, tables
+
+    pages = [page.read_text() for page in tables.PAGES]
+    assert [markdown.filled(text, tables.TABLES) for text in pages] == pages
+    assert sorted(re.findall(r"<!-- generated: (\w+)", "".join(pages))) == sorted(tables.TABLES)
 
 
 def test_the_demo_ends_with_torchs_loss_in_less_memory():

@@ -48,5 +48,5 @@ def test_saving_and_loading_have_no_full_size_temporary(setup):
 
 
 def test_stepping_in_backward_trains_in_3_2_bytes_a_parameter():
-    output = run_python("-m", "benchmarks.memory", "--only=in backward")
+    output = run_python("-m", "benchmarks.memory", "--only=in_backward")
     assert 3 < float(output.split()[-1]) <= 3.2

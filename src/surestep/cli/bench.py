@@ -1,8 +1,7 @@
 """Time optimizer steps beside torch's and any installed peers.
 
 Each optimizer takes one step a round, in turn, on the same weights and gradients, which move
-between steps as they do in training. Python's
-overhead is included. Close other programs first.
+between steps as they do in training. Python's overhead is included. Close other programs first.
 """
 
 import argparse
