@@ -115,7 +115,7 @@ def _is_bias_or_norm(module: nn.Module, attribute: str) -> bool:
 
 
 def _decays(name: str, param: Tensor, uses: _Uses, shapes: dict[Tensor, tuple[int, ...]]) -> bool:
-    # The shape is asked last, since lazy modules and FSDP1 hide it.
+    # The shape is read last, since lazy modules and FSDP1 hide it.
     if _is_weight_of(MATRIX_LAYERS, uses):
         return True
     if any(_is_bias_or_norm(*use) for use in uses):

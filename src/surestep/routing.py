@@ -40,7 +40,7 @@ def _heads(model: nn.Module) -> list[nn.Module]:
             head = module.get_output_embeddings()  # type: ignore[operator]
             found += [head] if isinstance(head, nn.Module) else []
     if not found and (layers := [name for name, module in modules.items() if _is_layer(module)]):
-        # In one of several like blocks, it is a hidden layer of a model that has no head.
+        # If it is in one of several repeated blocks, it is a hidden layer, and there is no head.
         path = layers[-1].split(".")
         outer = (modules[".".join(path[:depth])] for depth in range(len(path) - 1))
         if not any(isinstance(module, nn.ModuleList) for module in outer):

@@ -48,7 +48,7 @@ def _choose(requested: str, variant: Variant, device: torch.device, addressable:
             raise UnavailableError("a tensor subclass hides the memory of the weight or gradient")
         return Choice(name, _load(_FOLDERS[name], variant, device))
     except UnavailableError as error:
-        # This function's answers last as long as the process, and a shortage of memory does not.
+        # The result is cached for good, so a passing lack of memory must raise, not fall back.
         if shortage := _shortage(error):
             raise shortage from None
         if requested == "auto":

@@ -77,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _field(workload: Workload, dtype: torch.dtype, peers: bool) -> list[Contender]:
     if workload.for_muon:
-        # torch's goes first, since what takes much longer than the first runs in few rounds.
+        # torch's Muon goes first: an entrant far slower than the first is timed in few rounds.
         entrants = [contenders.TORCH_MUON, *contenders.MUON[dtype], BASELINE]
         return [each for each in entrants if each.is_installed]
     ours = contenders.OURS[dtype][: None if workload.all_formats else 1]

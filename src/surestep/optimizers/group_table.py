@@ -101,7 +101,7 @@ class GroupTable:
         if gone or self._former:
             homes = self._homes()
             former = [*self._former.items(), *(each for r in gone for each in r.members())]
-            # Only these, since a weak reference keeps Module.to from swapping a tensor's contents.
+            # Keep few: a weak reference stops Module.to from swapping a tensor's contents.
             self._former = WeakIdKeyDictionary()
             self._former.update((param, home) for param, home in former if id(param) not in homes)
         for record in gone:

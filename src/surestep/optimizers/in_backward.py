@@ -118,7 +118,7 @@ class BackwardHandle:
 
     def remove(self) -> None:
         """Go back to ordinary steps. Calling it again does nothing."""
-        # A failed backward pass may have left some. Given back, they would outlive `zero_grad()`.
+        # Drop a failed backward pass's gradients. If restored, they would outlive `zero_grad()`.
         if self._round is not None and self._round.waiting:
             self._apply_the_rest()
         self._listed_in.clear()
@@ -164,7 +164,7 @@ class BackwardHandle:
             hazards.refuse_late_reduction(params, optimizer)
             trainers = hazards.Trainers(params, optimizer)
         trainers.refuse_clipping()
-        # A caller who pauses knows which passes accumulate.
+        # A caller who uses `pause()` is handling accumulation already.
         if not self._has_paused:
             trainers.refuse_accumulation()
         self._trainers = trainers

@@ -66,6 +66,6 @@ def start_watching() -> None:
 
 
 def stop_watching() -> None:
-    # A method that another library has wrapped since must stay.
+    # If another library has wrapped the method since, leave its wrapper in place.
     for kind in [kind for kind, wrapper in _wrappers.items() if kind.scale is wrapper]:
         kind.scale = _wrappers.pop(kind).__wrapped__

@@ -86,7 +86,7 @@ class MicroAdam(FusedOptimizer):
             "betas": betas,
             "weight_decay": weight_decay,
             "eps": eps,
-            # Here, and not at the top of the state dict, where distributed checkpoint drops it.
+            # In each group, since distributed checkpoint drops top-level keys of the state dict.
             "format_version": FORMAT_VERSION,
         }
         options = Options(backend, None, weight_rounding, seed, compact_checkpoints)

@@ -78,7 +78,7 @@ def save(state_dict: StateDict, requests: list[Request], keeper: Keeper) -> Stat
                 elif _shares_memory(entry.get(key), value):
                     entry[key] = copied(entry[key])
         elif entry and _is_same(entry, live[index]):
-            # As in torch, so that it also follows a tensor that is replaced.
+            # Return the live dict itself, as torch does, so that it shows a replaced tensor too.
             saved[index] = live[index]
     groups = plain(state_dict["param_groups"], lambda t: copied(t) if copies or t.grad_fn else t)
     for index in {request.group for request in requests if _is_compact(request)}:
@@ -88,7 +88,7 @@ def save(state_dict: StateDict, requests: list[Request], keeper: Keeper) -> Stat
             groups[index]["fused"] = None
     state = {**live, **saved, **(plain(others, copied) if copies else {})}
     result = {**state_dict, "state": state, "param_groups": groups}
-    # At the top, where FSDP1 drops it when it gathers the state, and torch's optimizers ignore it.
+    # The key is at the top level: FSDP1 drops it when it gathers, and torch's optimizers ignore it.
     shard = fsdp1_shard(requests)
     return {**result, FSDP1_SHARD: shard} if shard else result
 

@@ -65,7 +65,7 @@ class _Link:
         return self._was_written() and any(version(u.tensor) != u.version for u in self.users)
 
     def _was_written(self) -> bool:
-        # Replays of a graph pass writes on behind Python's back, so then only the value counts.
+        # A CUDA graph's replays copy values without Python, so versions then tell nothing.
         return not self.is_captured and version(self.source) != self.version
 
     def propagate(self) -> None:

@@ -148,7 +148,8 @@ class Batch(ABC):
         runs = [tensors[start : start + count] for start in range(0, len(tensors), count)]
         if not all(map(matches, _masked(self._guards, mask), *runs)):
             return False
-        # One call for all is a third faster. It is made at the second step, to spare the first.
+        # One guard for the whole batch is a third faster. The first step is slow enough already,
+        # so the second builds it.
         if mask is None and (self._grad_pointers or not self.route.addressable):
             self._whole_guard = metadata_guard(tensors)
         return True

@@ -66,7 +66,7 @@ class Hold:
                 if _signal.getsignal(number) is self and _is_main_thread():
                     _set_python_handler(number, handler)
         finally:
-            # Wherever this object still stands in, it now only passes signals on.
+            # If this object is still installed as a handler, it now only passes signals on.
             self._is_on = False
             if self._arrived:
                 self._deliver()

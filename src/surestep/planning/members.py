@@ -71,7 +71,7 @@ def remember(
     for each, position, turn, measure in zip(checked, positions, turns, measured):
         form, layout = each.request.format, each.layout
         tensors = written_tensors(form, each.weight, each.entry)
-        # By identity, since these are slow to hash, and like parameters have the same objects.
+        # Keyed by identity: these are slow to hash, and similar parameters share the objects.
         traits = latest.get(key := (id(each.route), id(form), id(layout)))
         if traits is None or not matches(traits.guard, *tensors, each.grad):
             traits = latest[key] = Traits(

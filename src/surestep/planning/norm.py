@@ -41,7 +41,7 @@ class Measured(NamedTuple):
 
 def measured(member: Checked, position: int) -> Measured:
     route, param, layout = member.route, member.request.param, Layout.of(member.grad)
-    # A sum does not care for the order, so a gradient need not have its weight's strides.
+    # Order does not matter to a sum, so a gradient need not have its weight's strides.
     kernel = route.choice.kernel if layout.is_dense(member.grad) else None
     mesh = getattr(param, "device_mesh", None) if shards.is_dtensor(param) else None
     kind = _Kind(
@@ -98,7 +98,7 @@ class Meter:
         sums = dict.fromkeys([None, *self._meshes], zero)
         for kind, indices, summer in self._parts:
             part = summer([grads[i] for i in indices]).to(zero)
-            # What must not count is multiplied by zero, so a NaN in it still reaches every rank.
+            # A replica's share is multiplied by zero, not dropped, so its NaN reaches every rank.
             sums[kind.mesh] = sums[kind.mesh] + (part if kind.counts else part * 0)
         total = sums[None]
         for mesh in self._meshes:

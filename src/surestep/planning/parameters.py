@@ -160,7 +160,7 @@ def route(request: Request, weight: Tensor, grad: Tensor, layout: Layout) -> Rou
     first = through(
         variant, request.backend if second.choice.kernel else "portable", True, dense[1]
     )
-    # If either has to fall back, the first says so.
+    # If either pass falls back to the portable backend, the first route carries the reason.
     return first._replace(
         then=second, choice=first.choice if second.choice.kernel else second.choice
     )
@@ -225,7 +225,7 @@ def make_state(request: Request, entry: Entry, keeper: Keeper, keys: Set[str]) -
     layout, converter = keeper.layout(entry, weight), KernelConverter(request.backend)
     live = keeper.convert(entry, request.format, layout, weight.device, keys, converter)
     residual.mark(live, weight)
-    # A live key, because a flattened checkpoint gives back only those.
+    # This key is in the live state too, since a flattened checkpoint restores only such keys.
     if keeper.local_keys and (identity := stacks.identity(request.param)):
         live[SHARD] = torch.tensor(identity, device="cpu")
     return live

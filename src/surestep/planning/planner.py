@@ -140,7 +140,7 @@ class Planner:
             assert meter is not None
             scale = clip(meter(grads))
             # Triton's kernels skip by themselves, so that nothing waits for the device.
-            # Before collectives every rank must decide alike, also one whose plan is new.
+            # If collectives follow, all ranks must skip together, even one whose plan is new.
             must_know = work is None or bool(selection.waves and spread)
             must_know = must_know or any(b.route.choice.name != "triton" for b in work or ())
             if must_know and scale.isnan():

@@ -32,7 +32,7 @@ class Adam(ElementwiseRule):
     state: ClassVar[Sequence[Slot]] = (
         Slot("exp_avg", signed=True),
         Slot("exp_avg_sq", signed=False),
-        # Rounded apart, v and its maximum would ratchet each other up, and steps would be short.
+        # With independent noise, the maximum would keep v's upward errors, and shorten the steps.
         Slot("max_exp_avg_sq", signed=False, flag="amsgrad", shares_noise=True),
     )
 

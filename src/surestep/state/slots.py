@@ -73,7 +73,7 @@ class SlotKeeper(Keeper):
         entry = super().normalised(entry, form, shape)
         if self._rule.counts_steps or self.keys.isdisjoint(entry):
             return entry
-        # Elsewhere, such a rule tells its first step by state that is missing or None.
+        # Other libraries keep no counter for this rule. Missing or None state means step 0.
         entry = {k: v for k, v in entry.items() if v is not None or k not in self._slots}
         if self._slots.keys().isdisjoint(entry):
             return entry | {"step": 0} if self._in_use(form) else {"step": 0} | entry
@@ -162,7 +162,7 @@ class SlotKeeper(Keeper):
         live = super().convert(entry, form, layout, device, keys, converter)
         for key in form.coded_keys:
             live[key].store.encode_edits()
-        # As in torch, a slot whose flag is off waits for it to be switched on again.
+        # As in torch, keep a slot whose flag is off, in case it is switched on again.
         for key in (keys & entry.keys() & self._slots.keys()) - {*form.keys}:
             if isinstance(value := entry[key], Lookup):
                 flat = value.read(Layout.row_major(layout.shape), 0, layout.numel, device)
@@ -172,7 +172,7 @@ class SlotKeeper(Keeper):
 
     def _save(self, entry: Entry, form: Format, shape: Dims, how: Saving) -> Entry:
         saved = {key: entry[key] for key in self._slots if key in entry}
-        # A flag that was switched on after the last step: the next would start its slot afresh.
+        # If a flag was switched on after the last step, save the zeros that its slot starts from.
         for key in [key for key in self._in_use(form) if key not in saved]:
             if not self._rule.counts_steps and not self._slots.keys() & entry.keys():
                 saved[key] = None
@@ -188,7 +188,7 @@ class SlotKeeper(Keeper):
             if packs := how.coded_layout and key in form.coded_keys:
                 encoding = self._encoding(key, form, how.coded_layout)
             if encoding and not (_is_current(value) and value.encoding == encoding):
-                # As the next step will encode it, so that every rank saves the same form.
+                # Encode it as the next step would, so that every rank saves the same form.
                 self._check(entry, form, shape)
                 value = CodedTensor.of(
                     _decoded(value, None, converter), encoding, value.device, converter

@@ -15,7 +15,7 @@ class MicroKeeper(Keeper):
     local_keys = frozenset(MICRO_KEYS)
 
     def layout(self, entry: Entry, weight: Tensor) -> Layout:
-        # The ring cannot be cut into other blocks. So the state keeps its order, and a weight
+        # The window cannot be cut into other blocks. So the state keeps its order, and a weight
         # that has changed its own is staged.
         return (
             recorded_layout(entry, tuple(weight.shape)) if INDICES in entry else Layout.of(weight)

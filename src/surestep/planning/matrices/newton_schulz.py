@@ -47,7 +47,7 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 def orthogonalise(stack: Tensor, iteration: Iteration, factor: float) -> None:
     """Replace each matrix by `factor` times the iteration's result."""
-    # Alone, a matrix takes the plain products, which on a CPU are up to twice as fast.
+    # A single matrix uses unbatched products, which on a CPU are up to twice as fast.
     stack = stack.squeeze(0)
     if stack.shape[-2] > stack.shape[-1]:
         stack = stack.mT

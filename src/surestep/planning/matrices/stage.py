@@ -76,7 +76,7 @@ def _share(
                 local += [piece] * (here in places)
             if owner == here:
                 owned[item] = list(holders)
-    # In HSDP's mesh the replicas come first. Reached last, each gets only its own shard.
+    # HSDP's first mesh dimension replicates. Crossing it last sends a replica only its own shard.
     dims = list(reversed(range(len(sizes))))
     hops = [exchange.plan(journeys, dims, sizes, here) for journeys in (gathers, scatters)]
     return _Share(parts, hops[0], _batches(owned, limit), hops[1])
