@@ -80,3 +80,8 @@ def test_callers_are_told_by_their_module():
 def test_bf16_products_are_chosen_only_where_the_cpu_has_them():
     flags = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else "avx512_bf16"
     assert private.cpu_multiplies_bfloat16() <= ("avx512_bf16" in flags)
+
+
+def test_a_disabled_function_is_told_from_others():
+    functions = [torch.compiler.disable(lambda: None), lambda: None]
+    assert list(map(private.is_hidden_from_dynamo, functions)) == [True, False]

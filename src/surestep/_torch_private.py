@@ -170,6 +170,11 @@ def fsdp1_shapes(model: torch.nn.Module) -> dict[Tensor, tuple[int, ...]]:
     }
 
 
+def is_hidden_from_dynamo(function: object) -> bool:
+    """Say whether `torch.compiler.disable` has wrapped a function. Nothing public tells that."""
+    return bool(getattr(function, "_torchdynamo_disable", False))
+
+
 def checkpointed_module(module: torch.nn.Module) -> object:
     """Return the module inside torch's activation checkpointing wrapper, or None."""
     return dict(module.named_children()).get("_checkpoint_wrapped_module")

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from surestep.groups import MATRIX_LAYERS, param_groups
+from surestep.heads import declared_heads
 from surestep.optimizers.options import Group
 
 ALGORITHMS = ("muon", "adamw")
@@ -35,10 +36,7 @@ def _heads(model: nn.Module) -> list[nn.Module]:
     """Return the output heads: those that the model names, or else its last layer."""
     modules = dict(model.named_modules())
     found = [module for name, module in modules.items() if name.rpartition(".")[2] in _HEADS]
-    for module in modules.values():
-        if hasattr(type(module), "get_output_embeddings"):
-            head = module.get_output_embeddings()  # type: ignore[operator]
-            found += [head] if isinstance(head, nn.Module) else []
+    found += declared_heads(model)
     if not found and (layers := [name for name, module in modules.items() if _is_layer(module)]):
         # If it is in one of several repeated blocks, it is a hidden layer, and there is no head.
         path = layers[-1].split(".")
@@ -73,7 +71,7 @@ def _suits_muon(param: Tensor, module: nn.Module, name: str) -> bool:
     if param.is_complex() or sum(size > 1 for size in param.shape) < 2:
         return False
     if _is_layer(module):
-        return True
+        return len(param) > 1  # A convolution is taken as [outputs, the rest].
     # A bare parameter may be a table, such as learned positions. AdamW is the safe choice.
     own_name = ".".join(name.split(".")[-2 if isinstance(module, nn.ParameterDict) else -1 :])
     if _TABLE_NAME.search(own_name):

@@ -371,3 +371,48 @@ def test_a_graph_break_under_a_checkpointing_decorator_leaves_the_block_compiled
     surestep.compile_blocks(model, backend=backend)
     with backend.expect(graphs=2, runs=8):
         torch.testing.assert_close(*(torch.autograd.grad(m(x).sum(), x) for m in (model, eager)))
+
+
+def with_defaults(forward):
+    """Reads the function at each call, as some of transformers' decorators do."""
+
+    @functools.wraps(forward)
+    def wrapper(self, x):
+        assert forward.__code__.co_varnames[:2] == ("self", "x")
+        assert "scale" in inspect.signature(forward).parameters
+        return forward.__get__(self)(x, **forward.__kwdefaults__)
+
+    return wrapper
+
+
+def test_a_decorator_still_sees_the_function_that_it_wraps():
+    class Inspected(Block):
+        forward = with_defaults(Block.forward)
+
+    model, backend, x = nn.Sequential(Inspected()), Recorder(), torch.randn(3, 4)
+    expected = model(x)
+    with backend.expect(graphs=1, runs=1):
+        torch.testing.assert_close(surestep.compile_blocks(model, backend=backend)(x), expected)
+
+
+@pytest.mark.parametrize("error", [NotImplementedError, AttributeError])
+def test_a_model_may_raise_when_asked_for_its_head(error):
+    class Headless(nn.Sequential):
+        def get_output_embeddings(self):
+            raise error
+
+    model = Headless(Block(), Block())
+    assert surestep.describe_blocks(surestep.compile_blocks(model)).share == 1
+    assert surestep.MuonAdamW(model).param_groups[0]["algorithm"] == "muon"
+
+
+def test_the_report_leaves_out_what_is_switched_off_and_lists_what_has_not_run():
+    class Eager(Block):
+        forward = torch.compiler.disable(Block.forward)
+
+    model = surestep.compile_blocks(nn.Sequential(Block(), Block(), Eager()), backend="eager")
+    model[0](torch.ones(4))
+    report = surestep.describe_blocks(model)
+    assert (list(report.blocks), report.not_called) == (["0", "1"], ["1"])
+    assert "1 of those modules" in repr(report)
+    assert surestep.describe_blocks(surestep.compile_blocks(model, disable=True)).share == 0

@@ -102,6 +102,13 @@ def test_most_of_a_stock_model_runs_compiled(name, checkpointing, lora):
     check_coverage(*prepared(name, checkpointing, lora))
 
 
+def test_a_unets_stages_are_split_into_the_blocks_that_users_shard():
+    model = surestep.compile_blocks(unet()[0])
+    blocks = surestep.describe_blocks(model).blocks
+    residual = {n for n, m in model.named_modules() if type(m).__name__ == "ResnetBlock2D"}
+    assert residual <= blocks.keys()
+
+
 def few_units(model):
     """The attention blocks. The first stays with the root, since DiT calls into it from outside."""
     kinds = ("BasicTransformerBlock", "LlamaDecoderLayer", "T5Block")

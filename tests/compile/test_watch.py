@@ -156,4 +156,52 @@ def test_one_module_that_sees_many_shapes_is_still_told_to_pad():
     with surestep.watch_compiles(quiet=True) as report:
         for rows in range(2, 14):
             model(torch.ones(rows, 2))
-    assert [function.causes for function in report.functions] == [{"shape": 8}]
+    assert [(f.causes, f.eager_modules) for f in report.functions] == [({"shape": 8}, [])]
+
+
+def test_no_module_is_called_eager_if_its_graph_may_be_older_than_the_watch():
+    model = compiled_one_by_one(range(2, 13))
+    with torch.no_grad():
+        model[:3](torch.ones(2))
+        with surestep.watch_compiles(quiet=True) as report:
+            model(torch.ones(2))
+    assert [(f.hit_limit, f.eager_modules) for f in report.functions] == [(True, [])]
+
+
+class Outer(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+def test_an_instance_inside_another_modules_graph_is_not_called_eager():
+    model = compiled_one_by_one(range(2, 12)).append(Outer(Widen(11, 20)))
+    model[-1].compile(backend="eager")
+    with surestep.watch_compiles(quiet=True) as report, torch.no_grad():
+        model(torch.ones(2))
+    assert [f.eager_modules for f in report.functions] == [["8"], []]
+
+
+def test_strides_stay_the_cause_for_an_identical_block():
+    model = compiled_one_by_one([4, 4, 4])
+    with surestep.watch_compiles(quiet=True) as report:
+        model[0](torch.ones(4, 4))
+        model[1](torch.ones(4, 4).T)
+    assert [function.causes for function in report.functions] == [{"strides": 1}]
+
+
+def test_compile_blocks_is_not_advised_to_those_who_use_it():
+    class Broken(Widen):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return self.layer(x)
+
+    model = nn.Sequential(*(Outer(Broken(n, n + 1)) for n in (2, 3, 4)))
+    surestep.compile_blocks(model, backend="eager")
+    with surestep.watch_compiles(quiet=True) as report:
+        model(torch.ones(2))
+    assert all(function.in_block for function in report.functions)
+    assert "compile_blocks" not in repr(report)

@@ -324,6 +324,8 @@ def test_an_edit_of_the_momentum_takes_effect():
         ((6, 4), {"ns_steps": 2.5}, "Invalid ns_steps"),
         ((6, 4), {"ns_coefficients": (1, 2)}, "Invalid ns_coefficients"),
         ((6, 4), {"ns_coefficients": (1, 2, math.nan)}, "Invalid ns_coefficients"),
+        ((6, 4), {"ns_coefficients": (1, 2, 1e39)}, "Invalid ns_coefficients"),
+        ((6, 4), {"eps": 1e39}, "Invalid epsilon"),
         ((6, 4), {"adjust_lr_fn": "rms"}, "Invalid adjust_lr_fn"),
         ((6, 4), {"eps": -1.0}, "Invalid epsilon"),
         ((6, 4), {"momentum": -0.1}, "Invalid momentum"),
@@ -380,3 +382,28 @@ def test_small_and_large_matrices_share_a_step_though_their_formats_differ(fast_
     both, alone = build([(64, 64), (8, 8)]), build([(64, 64)])
     train(both, alone)
     assert_identical(snapshot(both)[0], snapshot(alone)[0])
+
+
+@pytest.mark.parametrize(
+    "change", [torch.Tensor.double, lambda w: w[:4], lambda w: w.T.contiguous().T]
+)
+def test_a_refused_step_with_a_changed_weight_leaves_no_trace_in_later_steps(change):
+    def run(is_disturbed):
+        torch.manual_seed(0)
+        params = [Parameter(torch.randn(8, 12)) for _ in range(3)]
+        grads = [torch.randn(8, 12) for _ in params]
+        optimizer = surestep.Muon(params)
+        for param, grad in zip(params, grads):
+            param.grad = grad
+        optimizer.step()
+        params[2].grad = None
+        if is_disturbed:
+            weight, params[0].data = params[0].data, change(params[0].data)
+            params[1].grad = grads[1].to_sparse()
+            with pytest.raises(RuntimeError):
+                optimizer.step()
+            params[0].data, params[1].grad = weight, grads[1]
+        optimizer.step()
+        return params
+
+    assert_identical(run(True), run(False))

@@ -111,6 +111,11 @@ def test_a_gate_is_a_router_only_beside_experts():
     assert_routes(model, {r"^0\.|experts": "muon"})
 
 
+def test_a_convolution_with_one_output_is_no_matrix():
+    convolutions = nn.Conv2d(4, 1, 3), nn.Conv2d(1, 4, 3), nn.Conv2d(4, 4, 1)
+    assert_routes(nn.Sequential(*convolutions), {r"^1\.weight": "flattened"})
+
+
 def test_wrappers_and_frozen_weights_change_nothing_else():
     model = new_model()
     model[3].requires_grad_(False)

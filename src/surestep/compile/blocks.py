@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from surestep._torch_private import (
     fsdp1_hides_parameters,
     hidden_from_dynamo,
+    is_hidden_from_dynamo,
     settings_for_blocks,
 )
 from surestep.compile import require_recent_torch
@@ -99,6 +100,15 @@ class _CompiledForward:
     @property
     def __wrapped__(self) -> Any:
         return self.custom or MethodType(type(self.__self__).forward, self.__self__)
+
+    @property
+    def has_run(self) -> bool:
+        return self._compiled is not None
+
+    @property
+    def compiles(self) -> bool:
+        is_off = self.compiler.options.get("disable") or is_hidden_from_dynamo(self.__wrapped__)
+        return not (is_off or fsdp1_hides_parameters(self.__self__))
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("__name__", "__qualname__", "__code__", "__func__"):
@@ -195,7 +205,8 @@ def compile_blocks(model: Model, blocks: Blocks = None, **compile_options: Any) 
         if not isinstance(forward, _CompiledForward) or forward.compiler.options != compile_options:
             _restore(block)
             vars(block)["forward"] = _CompiledForward(block, compiler, vars(block).get("forward"))
-    if not is_hidden and (report := describe_blocks(model)).share < 0.5:
+    is_expected = is_hidden or compile_options.get("disable")
+    if not is_expected and (report := describe_blocks(model)).share < 0.5:
         warnings.warn(
             f"compile_blocks compiles under half of this model.\n{report}\nTo compile more, name "
             "the blocks' classes, as in compile_blocks(model, blocks=[MyBlock, MyOtherBlock]).",
@@ -216,12 +227,16 @@ def describe_blocks(model: nn.Module) -> BlockReport:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"describe_blocks takes a torch.nn.Module, not {type(model).__name__}.")
-    compiled = {m for m in model.modules() if _is_compiled(m) and not fsdp1_hides_parameters(m)}
+    compiled = {
+        module: forward.has_run
+        for module in model.modules()
+        if (forward := compiled_forward(module)) and forward.compiles
+    }
     return measure(model, compiled)
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    """A library's hook may have wrapped the compiled `forward` since."""
+def compiled_forward(module: nn.Module) -> _CompiledForward | None:
+    """Return a block's compiled `forward`, also if a library's hook has wrapped it since."""
     forward: Any = vars(module).get("forward")
     found = inspect.unwrap(forward, stop=lambda each: isinstance(each, _CompiledForward))
-    return isinstance(found, _CompiledForward)
+    return found if isinstance(found, _CompiledForward) else None

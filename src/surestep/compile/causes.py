@@ -22,7 +22,7 @@ CAUSES = (
     ),
     Cause(
         "another module",
-        r"\._(modules|parameters|buffers)\b|___check_(obj|type)_id\((L\[')?(self|fn|mod)",
+        r"\._(modules|parameters|buffers)\b|___check_(obj|type)_id\((L\[')?(self|fn|mod|args)",
         "several blocks share this function; use surestep.compile_blocks",
     ),
     Cause(
@@ -40,13 +40,14 @@ CAUSES = (
 _ALIKE_FOR_ALL_BLOCKS = ("dtype", "requires_grad", "mode", "cache")
 
 
-def for_another_module(cause: str) -> str:
+def for_another_module(cause: str, is_like_the_others: bool) -> str:
     """Return what a cause comes down to, when the recompile is a module's first compile."""
-    return cause if cause in _ALIKE_FOR_ALL_BLOCKS else "another module"
+    is_kept = cause in _ALIKE_FOR_ALL_BLOCKS or (cause == "strides" and is_like_the_others)
+    return cause if is_kept else "another module"
 
 
-def fix(cause: str, function: str) -> str:
-    if cause == "another module" and re.search(r"\.forward\[\d+\]", function):
+def fix(cause: str, is_in_block: bool) -> str:
+    if cause == "another module" and is_in_block:
         return "none needed: these blocks differ, and no limit applies"
     return next((known.fix for known in CAUSES if known.name == cause), "keep this the same")
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from surestep._torch_private import fsdp1_shapes
+from surestep.heads import declared_heads
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,6 +20,8 @@ class BlockReport:
     """The model's parameter elements."""
     outside: dict[str, int]
     """The elements of each parameter that is in no compiled module, largest first."""
+    not_called: list[str]
+    """The compiled modules that have not run yet. Calling only their children bypasses them."""
 
     @property
     def share(self) -> float:
@@ -31,6 +34,8 @@ class BlockReport:
             f"Compiled: {kinds or 'nothing'}.",
             f"That is {self.share:.0%} of the parameters outside embeddings and the output head.",
         ]
+        if self.not_called:
+            lines.append(f"{len(self.not_called)} of those modules have not been called yet.")
         if self.outside:
             lines.append(f"The largest that are not compiled: {', '.join([*self.outside][:3])}.")
         return "\n".join(lines)
@@ -38,13 +43,11 @@ class BlockReport:
 
 def _lookups_and_head(model: nn.Module) -> set[Tensor]:
     modules = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-    # On the class, since wrappers pass unknown attributes on to what they wrap.
-    owners = [m for m in model.modules() if hasattr(type(m), "get_output_embeddings")]
-    modules += [owner.get_output_embeddings() for owner in owners]  # type: ignore[operator]
-    return {p for module in modules if isinstance(module, nn.Module) for p in module.parameters()}
+    return {p for module in [*modules, *declared_heads(model)] for p in module.parameters()}
 
 
-def measure(model: nn.Module, compiled: set[nn.Module]) -> BlockReport:
+def measure(model: nn.Module, compiled: dict[nn.Module, bool]) -> BlockReport:
+    """`compiled` says for each compiled module whether it has been called."""
     shapes, ignored = fsdp1_shapes(model), _lookups_and_head(model)
     inside = {param for block in compiled for param in block.parameters()}
     sizes = {
@@ -54,4 +57,5 @@ def measure(model: nn.Module, compiled: set[nn.Module]) -> BlockReport:
     }
     outside = Counter({name: size for (name, param), size in sizes.items() if param not in inside})
     blocks = {name: type(m).__name__ for name, m in model.named_modules() if m in compiled}
-    return BlockReport(blocks, sum(sizes.values()), dict(outside.most_common()))
+    not_called = [name for name, m in model.named_modules() if not compiled.get(m, True)]
+    return BlockReport(blocks, sum(sizes.values()), dict(outside.most_common()), not_called)

@@ -53,6 +53,11 @@ def _inside(model: nn.Module, matches: Predicate) -> list[nn.Module]:
     return list(dict.fromkeys(found))
 
 
+def callees(module: nn.Module) -> list[nn.Module]:
+    """Return the modules that `module` would call itself, looking through lists and wrappers."""
+    return _inside(module, lambda _: True)
+
+
 def _fsdp_units(model: nn.Module) -> list[nn.Module]:
     markers = {"FullyShardedDataParallel", "FSDPModule"}
     units = [_unwrapped(module) for module in model.modules() if markers & _class_names(module)]
@@ -61,12 +66,21 @@ def _fsdp_units(model: nn.Module) -> list[nn.Module]:
 
 def _declared(model: nn.Module, attribute: str, is_free: Predicate) -> list[nn.Module]:
     names = {name for module in model.modules() for name in getattr(module, attribute, None) or ()}
-    return _inside(model, lambda module: is_free(module) and bool(names & _class_names(module)))
+
+    def is_declared(module: nn.Module) -> bool:
+        return is_free(module) and bool(names & _class_names(module))
+
+    # Diffusers declares both a UNet's stages and the residual blocks in them. Users shard and
+    # checkpoint the inner ones, which would break the graph of a whole stage.
+    classes = set(map(_own_class, _inside(model, is_declared)))
+    return _inside(
+        model, lambda m: is_declared(m) and not _inside(m, lambda each: _own_class(each) in classes)
+    )
 
 
 def _listed(model: nn.Module, containers: Containers, is_free: Predicate) -> list[nn.Module]:
     lists = (module for module in model.modules() if isinstance(module, containers))
-    listed = {child for each in lists for child in _inside(each, lambda _: True)}
+    listed = {child for each in lists for child in callees(each)}
     classes = set(map(_own_class, _inside(model, lambda m: is_free(m) and m in listed)))
     return _inside(model, lambda module: is_free(module) and _own_class(module) in classes)
 

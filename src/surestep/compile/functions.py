@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 
@@ -27,6 +26,22 @@ def _holds(cell: CellType, value: object) -> bool:
     return False
 
 
+class _StandIn:
+    """Calls `replacement`, and otherwise acts as the function: decorators read its `__code__`."""
+
+    def __init__(self, function: FunctionType, replacement: Callable[..., Any]) -> None:
+        self.__wrapped__, self._replacement = function, replacement
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._replacement(*args, **kwargs)
+
+
 def inside_decorators(
     function: FunctionType, change: Callable[[FunctionType], Callable[..., Any]]
 ) -> Callable[..., Any]:
@@ -40,5 +55,5 @@ def inside_decorators(
         return change(function)
     if not any(_holds(cell, inner) for cell in cells):
         return change(function)
-    new = CellType(wraps(inner)(inside_decorators(inner, change)))
+    new = CellType(_StandIn(inner, inside_decorators(inner, change)))
     return _copy(function, function.__code__, tuple(new if _holds(c, inner) else c for c in cells))

@@ -2,12 +2,13 @@
 
 import sys
 import traceback
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from weakref import WeakSet
 
 from torch import nn
 
 from surestep._torch_private import fsdp1_shapes
+from surestep.compile.discovery import callees
 
 
 def running_modules() -> list[nn.Module]:
@@ -16,6 +17,16 @@ def running_modules() -> list[nn.Module]:
     return [
         frame.f_locals["self"] for frame in frames if frame.f_code is nn.Module.__call__.__code__
     ]
+
+
+def _model(running: list[nn.Module]) -> nn.Module:
+    return next(outer for outer in reversed(running) if running[0] in outer.modules())
+
+
+def _shapes_in(model: nn.Module) -> Callable[[nn.Module], Hashable]:
+    """Return a function from a module of `model` to its parameters' shapes before sharding."""
+    shapes = fsdp1_shapes(model)
+    return lambda module: tuple(tuple(shapes.get(p, p.shape)) for p in module.parameters())
 
 
 class Sharers:
@@ -30,27 +41,32 @@ class Sharers:
     def is_another(self, module: nn.Module) -> bool:
         return bool(self._compiled) and module not in self._compiled
 
+    def is_alike(self, running: list[nn.Module]) -> bool:
+        """Say whether the running module has the parameter shapes of one that was compiled."""
+        shapes = _shapes_in(_model(running))
+        return shapes(running[0]) in map(shapes, self._compiled)
+
     def left_eager(self, running: list[nn.Module], is_one_graph: bool) -> list[str]:
         """Return the names of the modules that get no graph, now that Dynamo gives up.
 
         Dynamo tells only of the first. If one graph covers the whole `forward`, it fixes every
         parameter's shape, so a module with other shapes than all the compiled ones is eager too.
         """
-        first = running[0]
-        model = next(outer for outer in reversed(running) if first in outer.modules())
-        shapes = fsdp1_shapes(model)
-
-        def kind(module: nn.Module) -> Hashable:
-            return tuple(tuple(shapes.get(param, param.shape)) for param in module.parameters())
+        first, model = running[0], _model(running)
+        if not self.is_another(first):
+            return []
+        shapes, seen = _shapes_in(model), {first, *self._compiled}
+        served = set(map(shapes, self._compiled))
+        # An instance that another module calls may be part of that module's graph.
+        families = (set(callees(module)) for module in model.modules())
+        siblings = set().union(*(family for family in families if family & seen))
 
         def fits_no_graph(module: nn.Module) -> bool:
-            is_sharer = type(module).forward is type(first).forward
-            return is_sharer and "forward" not in vars(module) and kind(module) not in served
+            is_sharer = type(module).forward is type(first).forward and module in siblings
+            return is_sharer and "forward" not in vars(module) and shapes(module) not in served
 
-        served = set(map(kind, self._compiled))
-        is_known = is_one_graph and self.is_another(first)
         return [
-            name or type(module).__name__
+            name.replace("_orig_mod.", "") or type(module).__name__
             for name, module in model.named_modules()
-            if module is first or (is_known and fits_no_graph(module))
+            if module is first or (is_one_graph and fits_no_graph(module))
         ]

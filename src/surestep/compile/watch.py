@@ -6,15 +6,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from surestep._torch_private import tapped_dynamo_logs
 from surestep.compile import require_recent_torch
+from surestep.compile.blocks import compiled_forward
 from surestep.compile.causes import classify, fix, for_another_module
 from surestep.compile.sharing import Sharers, running_modules
 
 _STARTED = re.compile(r"torchdynamo start compiling (.+?) (\S.*?:\d+), stack")
 _RECOMPILING = re.compile(r"Recompiling function (.+?) in (.+:\d+)\n")
 _GAVE_UP = re.compile(r"hit config\..*\n\s*function: '(.+?)' \((.+:\d+)\)")
+_LIMIT = re.compile(r"hit config\.\w+ \((\d+)\)")
 _FORWARD = re.compile(r"(torch_dynamo_resume_in_)?forward(_at_\d+)?")
 _REASON = re.compile(r"^\s*- (?:\d+/\d+(?:_\d+)?: )(.+)", re.MULTILINE)
 
@@ -30,6 +33,8 @@ class FunctionReport:
     """Whether Dynamo gave up, so that calls which fit none of the graphs now run eagerly."""
     eager_modules: list[str] = field(default_factory=list)
     """The names of the modules that are known to run this `forward` eagerly since then."""
+    in_block: bool = False
+    """Whether it ran inside a block of `compile_blocks`, where no recompile limit applies."""
 
 
 @dataclass(repr=False)
@@ -59,20 +64,25 @@ class CompileReport:
         if match is None:
             return False
         function, sharers = self._function(match), self._sharers[match.groups()]
-        running = running_modules() if _FORWARD.fullmatch(function.name) else []
+        running = running_modules()
+        function.in_block |= any(map(compiled_forward, running))
+        if not _FORWARD.fullmatch(function.name):
+            running = []
         if match.re is _STARTED:
             function.compiles += 1
             if running:
                 sharers.add(running[0])
         elif match.re is _GAVE_UP:
             function.hit_limit = True
-            names = sharers.left_eager(running, self._is_one_graph(function)) if running else []
-            function.eager_modules += [name for name in names if name not in function.eager_modules]
+            # Graphs from before the watch began may serve any module.
+            if running and (limit := _LIMIT.search(message)) and function.compiles >= int(limit[1]):
+                names = sharers.left_eager(running, self._is_one_graph(function))
+                function.eager_modules = list(dict.fromkeys(function.eager_modules + names))
         else:
             causes = map(classify, _REASON.findall(message))
             # Dynamo names only the first guard that failed, which is often an input's shape.
             if running and sharers.is_another(running[0]):
-                causes = map(for_another_module, causes)
+                causes = map(for_another_module, causes, repeat(sharers.is_alike(running)))
             for cause in dict.fromkeys(causes):
                 function.causes[cause] = function.causes.get(cause, 0) + 1
         return True
@@ -92,7 +102,7 @@ class CompileReport:
             first = f"{function.name} ({place})", str(function.compiles), eager
             causes = sorted(function.causes.items(), key=lambda item: -item[1])
             for cause, count in causes or [("not logged", function.compiles - 1)]:
-                rows.append((*first, f"{cause} ({count})", fix(cause, function.name)))
+                rows.append((*first, f"{cause} ({count})", fix(cause, function.in_block)))
                 first = "", "", ""
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

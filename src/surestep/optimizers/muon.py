@@ -1,11 +1,11 @@
 """Muon. Its rules are in `rules/muon.py`, and the stage between them in `planning/matrices`."""
 
-import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal, get_args
 
+import torch
 from torch import Tensor
 
 from surestep._torch_private import is_called_by_deepspeed, is_fsdp1_shard
@@ -29,7 +29,7 @@ def _is_whole(value: Any, least: int) -> bool:
 
 
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, Real) and abs(value) <= 1e300 and math.isfinite(value)  # type: ignore[operator]
+    return isinstance(value, Real) and abs(value) <= torch.finfo(torch.float32).max  # type: ignore[operator]
 
 
 @dataclass(frozen=True)

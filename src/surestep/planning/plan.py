@@ -80,6 +80,10 @@ class Plan:
         self._selections = dict([*self._selections.items(), (key, found)][-_SELECTIONS_KEPT:])
         return found
 
+    def forget_selections(self) -> None:
+        """Call this when `collect` fails: a selection may have been made from changed weights."""
+        self._selections = {}
+
     def can_take(
         self, newcomers: list[Checked], params: list[Tensor], entries: Sequence[Entry]
     ) -> bool:

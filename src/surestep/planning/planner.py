@@ -126,6 +126,8 @@ class Planner:
             work = plans.collect(
                 selection.batches, weights, grads, plan.entries(params, state), mask
             )
+            if work is None:
+                plan.forget_selections()
         if capture.is_active():
             capture.check(None if work is None else list(work), hyper)
         if work is None:
