@@ -136,3 +136,13 @@ def test_a_state_dict_of_copies_is_refused_since_it_would_lack_the_compensation(
     model, optimizer = trained(BF16)
     with pytest.raises(ValueError, match="compensation cannot be added"):
         surestep.fp32_state_dict(Copying(model), optimizer)
+
+
+def test_going_back_to_an_earlier_rounding_drops_the_residual():
+    param = torch.nn.Parameter(torch.ones(70, dtype=torch.bfloat16))
+    optimizer, has_residual = surestep.SGD([param]), []
+    for rounding in ("stochastic", "compensated", "stochastic"):
+        optimizer.param_groups[0]["weight_rounding"] = rounding
+        train(optimizer)
+        has_residual.append("weight_residual" in optimizer.state[param])
+    assert has_residual == [False, True, False]

@@ -115,6 +115,8 @@ class Walk:
             twin.grad = None if param.grad is None else param.grad.to("cpu", copy=True)
             entry = self.optimizer.state.get(param, {})
             portable.state[twin] = {key: v.to("cpu", copy=True) for key, v in entry.items()}
+            if (key := "weight_residual") in entry:  # It notes the weight's dtype before a cast.
+                vars(portable.state[twin][key]).update(vars(entry[key]))
         before = snapshot(self.optimizer)
         self.optimizer.step()
         portable.step()

@@ -187,3 +187,14 @@ def test_torchs_optimizer_raises_and_never_takes_the_codes_for_moments(shape):
 def test_a_value_that_is_no_flag_is_refused():
     with pytest.raises(ValueError, match="compact_checkpoints: 'False'"):
         surestep.Lion(weights(), compact_checkpoints="False")
+
+
+def test_a_scalars_residual_resumes_and_is_not_shared_with_the_checkpoint():
+    params = [torch.nn.Parameter(torch.tensor(1.0, dtype=torch.bfloat16))]
+    options = {"weight_rounding": "compensated", "compact_checkpoints": True}
+    train(unbroken := surestep.AdamW(params, **options))
+    resumed, saved = surestep.AdamW(clones(params), **options), unbroken.state_dict()
+    resumed.load_state_dict(saved)
+    train(unbroken, resumed, start=3)
+    assert_identical(snapshot(resumed), snapshot(unbroken))
+    assert_identical(snapshot(copy.deepcopy(unbroken)), snapshot(unbroken))

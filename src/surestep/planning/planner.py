@@ -221,6 +221,8 @@ class Planner:
         with torch.inference_mode(False), torch.no_grad():
             for each in checked:
                 if not each.is_ready:
+                    if each.entry:  # An older plan would not notice a key that the new format adds.
+                        self._plans = []
                     live = self._live_entry(each)
                     each.entry = state.setdefault(each.request.param, {})
                     each.entry.clear()

@@ -117,7 +117,7 @@ class Keeper(ABC):
         value = entry.get(RESIDUAL)
         if isinstance(value, Tensor) and value.dtype == torch.int8:
             check_readable(RESIDUAL, value)
-            if value.shape == (*shape, 1):
+            if shape and value.shape == (*shape, 1):  # A scalar's compact form is its live form.
                 return entry | {RESIDUAL: value.squeeze(-1).to(torch.bfloat16).div_(256)}
         return entry
 
