@@ -14,8 +14,6 @@ from typing import Any
 
 from benchmarks.loss_runs import (
     BITSANDBYTES,
-    MICRO,
-    OUR_MUONS,
     REFERENCE,
     SETUPS,
     TASKS,
@@ -32,7 +30,7 @@ def key(task: str, setup: str, lr: float, seed: int) -> str:
 
 
 def swept(task: Task) -> dict[str, tuple[float, ...]]:
-    return {setup: task.sweeps[reference_of(setup)] for setup in (*task.sweeps, MICRO, *OUR_MUONS)}
+    return {setup: task.sweeps[reference_of(setup)] for setup in (*task.sweeps, *task.also_swept)}
 
 
 def wanted_runs(task: Task) -> Iterator[tuple[str, float, int]]:

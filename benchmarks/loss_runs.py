@@ -88,6 +88,8 @@ class Task:
     sweeps: dict[str, tuple[float, ...]]
     """Both are by reference. Its lr is the best of its sweep."""
     seeds: int
+    also_swept: tuple[str, ...]
+    """The setups that are tried at each lr of their reference's sweep."""
     close_lrs: tuple[float, ...] = ()
     """Around AdamW's, for every seed of AdamW and of bitsandbytes, whose steps are longer."""
 
@@ -139,6 +141,7 @@ TASKS = {
             MUON: (3e-3, 1e-2, 3e-2),
         },
         seeds=5,
+        also_swept=(MICRO, *OUR_MUONS),
         close_lrs=(2.3e-3, 3e-3, 3.9e-3),
     ),
     "finetune": Task(
@@ -158,6 +161,7 @@ TASKS = {
             MUON: (1e-4, 3e-4, 1e-3),
         },
         seeds=1,
+        also_swept=(MICRO,),
     ),
 }
 

@@ -50,11 +50,12 @@ def sweeps() -> str:
     runs = results.read("loss")
 
     def cell(task: str, setup: str) -> str:
-        found = {
-            lr: runs[key(task, setup, lr, 0)]["losses"][-1] for lr in swept(TASKS[task])[setup]
-        }
+        lrs = swept(TASKS[task]).get(setup, ())
+        found = {lr: runs[key(task, setup, lr, 0)]["losses"][-1] for lr in lrs}
         cells = {f"{lr:g}: {loss:.3f}": loss == min(found.values()) for lr, loss in found.items()}
-        return ", ".join(f"**{text}**" if is_best else text for text, is_best in cells.items())
+        return (
+            ", ".join(f"**{text}**" if is_best else text for text, is_best in cells.items()) or "-"
+        )
 
     rows = [[setup, *(cell(task, setup) for task in TASKS)] for setup in swept(TASKS["scratch"])]
     return table(["Optimizer, weights", "From scratch", "Fine-tuning"], rows)

@@ -178,31 +178,42 @@ QUICK_PAIRS = [
 """Every setup on every target, but one alone in Triton's interpreter, which is slow."""
 
 
-def _cases(axes):
-    """Return dicts that hold every pair of values, or with `make test-all` every combination."""
-    rows = list(itertools.product(*(range(len(values)) for values in axes.values())))
-    if rows and not os.environ.get("SURESTEP_TEST_ALL"):
-        pairs = {row: set(itertools.combinations(enumerate(row), 2)) for row in rows}
-        missing, rows = set().union(*pairs.values()), []
-        while missing:
-            rows.append(max(pairs, key=lambda row: len(pairs[row] & missing)))
-            missing -= pairs[rows[-1]]
-    return [{name: axes[name][i] for name, i in zip(axes, row)} for row in rows]
+def _every_pair(rows):
+    pairs = {row: set(itertools.combinations(enumerate(row), 2)) for row in rows}
+    missing, chosen = set().union(*pairs.values()), []
+    while missing:
+        chosen.append(max(pairs, key=lambda row: len(pairs[row] & missing)))
+        missing -= pairs[chosen[-1]]
+    return chosen
+
+
+def _cases(axes, interprets_all):
+    """Return dicts that hold every pair of values, or with `make test-all` every combination.
+
+    Triton's interpreter takes seconds a case. So it gets every combination only in the tests that
+    compare it with the portable backend, which gets every combination everywhere.
+    """
+    rows = itertools.product(*(range(len(values)) for values in axes.values()))
+    cases = {row: {name: axes[name][i] for name, i in zip(axes, row)} for row in rows}
+    chosen = _every_pair(cases)
+    if os.environ.get("SURESTEP_TEST_ALL"):
+        chosen += [r for r in cases if interprets_all or cases[r].get("target") != INTERPRETER]
+    return [cases[row] for row in dict.fromkeys(chosen)]
 
 
 def _name(*values):
     return "-".join(str(value).replace("torch.", "") for value in values)
 
 
-def combinations(**axes):
+def combinations(*, interprets_all=False, **axes):
     """Parametrize `case` over the values on these axes."""
-    cases = _cases(axes)
+    cases = _cases(axes, interprets_all)
     return pytest.mark.parametrize("case", cases, ids=[_name(*case.values()) for case in cases])
 
 
-def cases_for(kinds, axes_of):
+def cases_for(kinds, axes_of, interprets_all=False):
     """Parametrize `kind`, and `case` over the axes that a function gives for that kind."""
-    pairs = [(kind, case) for kind in kinds for case in _cases(axes_of(kind))]
+    pairs = [(kind, case) for kind in kinds for case in _cases(axes_of(kind), interprets_all)]
     names = [_name(kind, *case.values()) for kind, case in pairs]
     return pytest.mark.parametrize(("kind", "case"), pairs, ids=names)
 

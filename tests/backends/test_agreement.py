@@ -47,6 +47,7 @@ def assert_steps_agree(kind, case):
 
 
 @combinations(
+    interprets_all=True,
     target=KERNEL_TARGETS,
     dtype=DTYPES,
     grad_dtype=DTYPES,
@@ -61,6 +62,7 @@ def test_adam(case):
 
 
 @combinations(
+    interprets_all=True,
     target=KERNEL_TARGETS,
     dtype=DTYPES,
     grad_dtype=DTYPES,
@@ -81,6 +83,7 @@ def test_micro_adam(case):
         "state_bits": [32, 16, 8, 4],
         "weight_rounding": ROUNDINGS,
     },
+    interprets_all=True,
 )
 def test_every_other_rule(kind, case):
     busiest = {key: values[-1] for key, values in kind.axes.items() if key != "nesterov"}

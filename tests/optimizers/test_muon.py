@@ -74,12 +74,26 @@ def assert_follows_the_plain_loop(params, target, limit=None, steps=3, **options
     momentum=[0.0, 0.5],
     nesterov=[True, False],
     weight_decay=[0.0, 2.0],
+)
+def test_the_kernels_follow_the_plain_loop(case):
+    assert_case_follows_the_plain_loop(case)
+
+
+@combinations(
+    target=FAST_TARGETS,
+    dtype=[FP32, FP64],
     adjust_lr_fn=[None, "original", "match_rms_adamw", "spectral_unclamped"],
     ns_steps=[0, 1, 4, 5],
     ns_coefficients=[(3.4445, -4.775, 2.0315), (2, -1.5, 0.5)],
     eps=[1e-7, 1000.0],
+    momentum=[0.0, 0.5],
+    nesterov=[True, False],
 )
-def test_it_follows_the_plain_loop(case):
+def test_the_iteration_follows_the_plain_loop(case):
+    assert_case_follows_the_plain_loop(case)
+
+
+def assert_case_follows_the_plain_loop(case):
     options = dict(case)
     target, dtype = options.pop("target"), options.pop("dtype")
     # A large eps makes the update tiny, and the rounding of larger weights would hide it.
