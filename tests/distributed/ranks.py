@@ -1,5 +1,6 @@
 """Real processes, over gloo on loopback, that are started once and run many tests."""
 
+import faulthandler
 import multiprocessing
 import os
 import sys
@@ -32,7 +33,9 @@ def serve(rank, size, store, connection):
         try:
             function, arguments = connection.recv()
             torch.manual_seed(rank)
+            faulthandler.dump_traceback_later(TIMEOUT - 10)  # Shows where a rank hangs.
             function(*arguments)
+            faulthandler.cancel_dump_traceback_later()
             connection.send(None)
         except EOFError:
             return

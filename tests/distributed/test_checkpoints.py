@@ -84,6 +84,20 @@ def test_resume_on_the_same_layout_is_bit_for_bit(ranks, case, tmp_path):
     ranks(RANKS[case["wrapper"]], resume, case["setup"], case["wrapper"], case["mode"], tmp_path)
 
 
+def saved_on_its_own_mesh(setup):
+    for _ in range(2):  # The second mesh equals the first, but has other process groups.
+        model, optimizer = build(setup, "hsdp", "cpu")
+        fit(model, optimizer, "hsdp", steps=1)
+        saved = [v for entry in optimizer.state_dict()["state"].values() for v in entry.values()]
+        meshes = {id(value.device_mesh) for value in saved if hasattr(value, "device_mesh")}
+        assert meshes == {id(param.device_mesh) for param in model.parameters()}
+
+
+@pytest.mark.parametrize("setup", SETUPS[:4], ids=str)
+def test_saved_state_stays_on_its_parameters_mesh_also_for_an_empty_shard(ranks, setup):
+    ranks(4, saved_on_its_own_mesh, setup)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_micro_adam_resumes_under_fsdp2_in_every_mode(ranks, mode, tmp_path):
     ranks(3, resume, MICRO, "fsdp2", mode, tmp_path)

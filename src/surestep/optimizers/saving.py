@@ -63,11 +63,8 @@ def save(state_dict: StateDict, requests: list[Request], keeper: Keeper) -> Stat
     saved = {i: _saved_entry(live[i], request, keeper, device) for i, request in owners.items()}
     copies = not all(_is_all_live(saved[i], live[i], keeper) for i in owners)
 
-    def copied(tensor: Tensor) -> Tensor:
-        return tensor.detach().clone()
-
     def for_caller(tensor: Tensor) -> Tensor:
-        return copied(tensor).to(device)
+        return _copied(tensor).to(device)
 
     others = {key: value for key, value in live.items() if key not in owners}
     for index, entry in saved.items():
@@ -76,21 +73,27 @@ def save(state_dict: StateDict, requests: list[Request], keeper: Keeper) -> Stat
                 if key not in keeper.keys:
                     entry[key] = plain(value, for_caller)
                 elif _shares_memory(entry.get(key), value):
-                    entry[key] = copied(entry[key])
+                    entry[key] = _copied(entry[key])
         elif entry and _is_same(entry, live[index]):
             # Return the live dict itself, as torch does, so that it shows a replaced tensor too.
             saved[index] = live[index]
-    groups = plain(state_dict["param_groups"], lambda t: copied(t) if copies or t.grad_fn else t)
+    groups = plain(state_dict["param_groups"], lambda t: _copied(t) if copies or t.grad_fn else t)
     for index in {request.group for request in requests if _is_compact(request)}:
         groups[index][compact.VERSION_KEY] = compact.VERSION
         # torch takes this key from a checkpoint, and its fused CPU step checks no shape.
         if groups[index].get("fused"):
             groups[index]["fused"] = None
-    state = {**live, **saved, **(plain(others, copied) if copies else {})}
+    state = {**live, **saved, **(plain(others, _copied) if copies else {})}
     result = {**state_dict, "state": state, "param_groups": groups}
     # The key is at the top level: FSDP1 drops it when it gathers, and torch's optimizers ignore it.
     shard = fsdp1_shard(requests)
     return {**result, FSDP1_SHARD: shard} if shard else result
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    # Not with a DTensor's own op, which may return it on an older mesh that compares equal. Ranks
+    # do not all copy the same tensors, so they would then wait in different process groups.
+    return shards.distributed_like(tensor, shards.local(tensor).detach().clone())
 
 
 def _is_compact(request: Request) -> bool:

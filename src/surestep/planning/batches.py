@@ -34,6 +34,7 @@ from surestep.state import counter
 from surestep.state.formats import BLOCK, Buffer, Format
 from surestep.state.keeper import Entry
 
+_FEW = 256
 _STAGED_CHUNK = 2**21
 # The portable rules have some twenty temporaries of a chunk's size. On the CPU they should stay
 # in the cache. Elsewhere launches cost more, and only the 64 MB that a step may use limits them.
@@ -148,9 +149,10 @@ class Batch(ABC):
         runs = [tensors[start : start + count] for start in range(0, len(tensors), count)]
         if not all(map(matches, _masked(self._guards, mask), *runs)):
             return False
-        # One guard for the whole batch is a third faster. The first step is slow enough already,
-        # so the second builds it.
-        if mask is None and (self._grad_pointers or not self.route.addressable):
+        # One guard for the whole batch is a third faster. For many tensors the second step builds
+        # it, since the first is slow enough already. A bucket of large gradients gets it at once:
+        # lasting allocations in a later backward pass fragment the heap, by a byte a parameter.
+        if mask is None and (count <= _FEW or self._grad_pointers or not self.route.addressable):
             self._whole_guard = metadata_guard(tensors)
         return True
 
