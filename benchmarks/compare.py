@@ -60,7 +60,7 @@ def peers() -> Section:
 
 
 def muon() -> Section:
-    return bench(3, ["muon"], "--rounds=9")
+    return bench(1, ["muon"], "--rounds=9")
 
 
 def avx2() -> Section:

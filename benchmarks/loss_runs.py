@@ -158,7 +158,7 @@ TASKS = {
             REFERENCE: (3e-5, 1e-4, 3e-4),
             LION: (1e-5, 3e-5),
             SGD: (1e-3, 3e-3),
-            MUON: (1e-4, 3e-4, 1e-3),
+            MUON: (1e-4, 3e-4),
         },
         seeds=1,
         also_swept=(MICRO,),

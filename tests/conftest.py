@@ -28,6 +28,18 @@ EXHAUSTIVE_ONLY = re.compile(
     r"|nothing_is_written_around.*triton-cpu-dense"
     r"|stock_model_runs_compiled\[(0-1|1-0|0-0-(dit|llama|t5))"
     r"|when_it_is_wrapped\[(?!unet-fsdp2|llama-fsdp1|t5-ddp)"
+    # Each process of a test on several ranks compiles its own kernels.
+    r"|zero_refuses_what_would.*\[[13]|under_zero_32_bit.*\[[13]"
+    r"|zero_trains_and_resumes.*\[(1-trainer|2-trainer|3-deepspeed)"
+    r"|a_trainer_trains_and_resumes.*(accelerate-fsdp2-False|trainer-fsdp2-full)"
+    r"|local_shards.*\[(hsdp|fsdp2-tp|zero|fsdp1)-(adamw16|adamw8|lion8|sgd4)"
+    r"|goes_on_on_one_and_three.*(adamw16|lion8|sgd4|flattened-adamw|full-adamw8)"
+    r"|any_placement_with_uneven.*\(2, 2\).*llvm|so_are_replicas\[(ddp-sh|fsdp2-tp-f)"
+    r"|distributed/test_compact.*same_layout.*(hsdp|tp)-(lion8|micro|adamw8)"
+    r"|under_each_wrapper_no_stage.*(fsdp1-after|fsdp2-before|ddp-before)"
+    r"|any_damage_loads.*(adamw16|adamw8-live|adamw8-compact|sgd4|micro-live)"
+    r"|(cut_into_waves.*triton-cpu-inset|non_finite_gradient_shows.*micro.*triton-cpu--)"
+    r"|the_fsdp2_example_resumes"
 )
 
 

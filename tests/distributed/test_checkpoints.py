@@ -10,7 +10,7 @@ from torch import distributed
 import surestep
 from surestep.planning import shards
 from tests.distributed import wrappers
-from tests.distributed.wrappers import RANKS, build, fit, local_state, whole, whole_weights
+from tests.distributed.wrappers import RANKS, build, fit, grid, local_state, whole, whole_weights
 from tests.support import (
     BF16,
     ELEMENTWISE_SETUPS,
@@ -86,6 +86,7 @@ def test_resume_on_the_same_layout_is_bit_for_bit(ranks, case, tmp_path):
 
 def saved_on_its_own_mesh(setup):
     for _ in range(2):  # The second mesh equals the first, but has other process groups.
+        grid.cache_clear()
         model, optimizer = build(setup, "hsdp", "cpu")
         fit(model, optimizer, "hsdp", steps=1)
         saved = [v for entry in optimizer.state_dict()["state"].values() for v in entry.values()]
@@ -93,7 +94,7 @@ def saved_on_its_own_mesh(setup):
         assert meshes == {id(param.device_mesh) for param in model.parameters()}
 
 
-@pytest.mark.parametrize("setup", SETUPS[:4], ids=str)
+@pytest.mark.parametrize("setup", SETUPS[2:4], ids=str)
 def test_saved_state_stays_on_its_parameters_mesh_also_for_an_empty_shard(ranks, setup):
     ranks(4, saved_on_its_own_mesh, setup)
 

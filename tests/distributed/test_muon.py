@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -31,6 +32,7 @@ from tests.support import BF16, FP32, assert_identical, combinations, gradient
 FP64 = torch.float64
 
 
+@cache
 def mesh_of(*sizes):
     from torch.distributed.device_mesh import init_device_mesh
 

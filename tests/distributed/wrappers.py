@@ -1,5 +1,7 @@
 """A model with uneven and empty shards, under each of torch's wrappers."""
 
+from functools import cache
+
 import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -38,6 +40,13 @@ def new_model(dtype=torch.float32, device="cpu"):
         return Model().to(device, dtype)
 
 
+@cache
+def grid(device_type):
+    """Each new mesh of two dimensions makes process groups, whose threads last and take time."""
+    shape = 2, distributed.get_world_size() // 2
+    return init_device_mesh(device_type, shape, mesh_dim_names=("outer", "inner"))
+
+
 def wrap(model, wrapper, **options):
     from torch.distributed import fsdp
     from torch.distributed.tensor import parallel
@@ -53,7 +62,7 @@ def wrap(model, wrapper, **options):
             model, device_id=device, use_orig_params=orig, **options
         )
     if wrapper in ("hsdp", "fsdp2-tp"):
-        mesh = init_device_mesh(device.type, (2, size // 2), mesh_dim_names=("outer", "inner"))
+        mesh = grid(device.type)
     else:
         mesh = init_device_mesh(device.type, (size,))
     if "tp" in wrapper:

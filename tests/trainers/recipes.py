@@ -83,7 +83,7 @@ RECIPES = [TRAINER, LORA, ACCELERATE, LIGHTNING]
 
 _NO_BITS = ("state_bits=8", "**{}")
 # MicroAdam moves few weights in a step, and SGD moves them little, so they need a larger lr.
-LRS = {"micro": 0.02, "sgd8": 0.2}
+LRS = {"micro": 0.02, "sgd8": 0.15}
 OPTIMIZERS = {
     "adamw32": [_NO_BITS],
     "adamw8": [],
