@@ -52,7 +52,8 @@ def bench(runs: int, workloads: list[str], *options: str, **environment: str) ->
 
 
 def steps() -> Section:
-    return bench(3, [name for name in WORKLOADS if name not in ("1b", "muon")], "--no-peers")
+    names = [name for name, each in WORKLOADS.items() if name != "1b" and not each.for_muon]
+    return bench(3, names, "--no-peers")
 
 
 def peers() -> Section:
@@ -60,7 +61,8 @@ def peers() -> Section:
 
 
 def muon() -> Section:
-    return bench(1, ["muon"], "--rounds=9")
+    """On a CPU without bf16 instructions, torch's Muon makes this take hours."""
+    return bench(1, ["muon-large"], "--rounds=9")
 
 
 def avx2() -> Section:

@@ -143,7 +143,7 @@ def _muon_times(
 
 def muon(device: torch.device) -> Iterator[Case]:
     large = replace(workload := _large(device), shapes=hidden_matrices(workload.shapes))
-    for workload in [large] if is_rehearsal(device) else [large, WORKLOADS["muon"]]:
+    for workload in [large] if is_rehearsal(device) else [large, WORKLOADS["muon-large"]]:
         yield from _cases(_muon_times, _each(contenders.MUON), workload, device)
 
 

@@ -41,7 +41,7 @@ def test_the_table_names_every_format(capsys, monkeypatch):
 
 
 def test_muon_is_timed_on_matrices_beside_torchs(capsys, monkeypatch):
-    assert sum(map(math.prod, WORKLOADS["muon"].shapes)) == 6 * 12 * 768**2
+    assert sum(map(math.prod, WORKLOADS["muon-large"].shapes)) == 6 * 12 * 768**2
     monkeypatch.setitem(WORKLOADS, "muon", replace(WORKLOADS["muon"], shapes=[(64, 64)]))
     assert main(["bench", "--workload=muon", "--rounds=1", "--device=cpu", "--json"]) == 0
     rows = {
@@ -73,3 +73,14 @@ def test_functions_are_timed_in_turn_and_compared_within_rounds():
     timing.interleave(functions, 3, torch.device("cpu"))
     assert [sorted(calls[i : i + 2]) for i in (0, 2, 4)] == [["a", "b"]] * 3
     assert timing.ratio([1, 20, 3], [2, 40, 1]) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("durations", "rounds"),
+    [((0.1, 0.4), [31, 31]), ((0.1, 0.6), [31, 3]), ((60, 0.1), [3, 31]), ((2, 1), [10, 20])],
+)
+def test_a_slow_function_sits_out_the_later_rounds(monkeypatch, durations, rounds):
+    monkeypatch.setattr(timing, "seconds", lambda function, _: function())
+    functions = {name: lambda each=each: each for name, each in zip("ab", durations)}
+    times = timing.interleave(functions, 31, torch.device("cpu"))
+    assert list(map(len, times.values())) == rounds

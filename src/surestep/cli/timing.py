@@ -7,9 +7,12 @@ from collections.abc import Callable
 
 import torch
 
-_SLOW = 5
-"""A function that takes this many times as long as the first runs in only a few rounds."""
 _SLOW_ROUNDS = 3
+"""A slow function sits out the rounds after these."""
+_SLOW_RATIO = 5
+"""A function is slow if it takes this many times as long as the first one."""
+_SLOW_SECONDS = 20
+"""A function is also slow once its calls have taken this long in all."""
 
 
 def wait(device: torch.device) -> None:
@@ -27,6 +30,10 @@ def seconds(function: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
+def _is_slow(times: list[float], reference: list[float]) -> bool:
+    return min(times) >= _SLOW_RATIO * min(reference) or sum(times) >= _SLOW_SECONDS
+
+
 def interleave(
     functions: dict[str, Callable[[], object]],
     rounds: int,
@@ -42,7 +49,7 @@ def interleave(
     reference, shuffler = next(iter(times.values())), random.Random(0)
     for index in range(rounds):
         for name in shuffler.sample(list(functions), len(functions)):
-            if index < _SLOW_ROUNDS or min(times[name]) < _SLOW * min(reference):
+            if index < _SLOW_ROUNDS or not _is_slow(times[name], reference):
                 prepare(index)
                 times[name].append(seconds(functions[name], device))
         after_round()

@@ -120,9 +120,10 @@ WORKLOADS = {
     "lora-groups": Workload("the same in 224 groups with tensor lrs", _LORA, group_size=2),
     "resnet50": Workload("ResNet-50's shapes, channels_last", _resnet50()),
     "clip": Workload("distilgpt2's shapes, clipped", _gpt2(6, 768), max_grad_norm=1.0),
+    # Without bf16 instructions, a CPU takes minutes for one step of torch's Muon at width 768.
     "muon": Workload(
-        "distilgpt2's hidden matrices",
-        hidden_matrices(_gpt2(6, 768)),
+        "a small GPT's hidden matrices",
+        hidden_matrices(_gpt2(4, 256)),
         all_formats=True,
         for_muon=True,
     ),
@@ -130,5 +131,12 @@ WORKLOADS = {
     "one-idle": Workload("experts, one of them idle", _EXPERTS, idle=1, by_default=False),
     "fsdp2": Workload("distilgpt2 under FSDP2", _gpt2(6, 768), by_default=False, sharded=True),
     "fsdp2-lora": Workload("small tensors under FSDP2", _LORA, by_default=False, sharded=True),
+    "muon-large": Workload(
+        "distilgpt2's hidden matrices",
+        hidden_matrices(_gpt2(6, 768)),
+        all_formats=True,
+        by_default=False,
+        for_muon=True,
+    ),
     "1b": Workload("a GPT of 1B parameters", _gpt2(18, 2048), all_formats=True, by_default=False),
 }
