@@ -1,3 +1,4 @@
+import functools
 import logging
 import pickle
 
@@ -130,8 +131,8 @@ class Widen(nn.Module):
         return self.layer(x).tanh()
 
 
-def compiled_one_by_one(widths):
-    model = nn.Sequential(*map(Widen, widths, widths[1:]))
+def compiled_one_by_one(widths, kind=Widen):
+    model = nn.Sequential(*map(kind, widths, widths[1:]))
     for block in model:
         block.compile(backend="eager", dynamic=False)
     return model
@@ -149,6 +150,22 @@ def test_blocks_that_share_a_forward_are_recognised_and_the_eager_ones_named(cap
     assert "now run eagerly: 8, 9, 10." in printed
     assert "pad" not in printed
     assert pickle.loads(pickle.dumps(report)) == report
+
+
+def test_blocks_that_share_a_decorated_forward_are_recognised():
+    class Decorated(Widen):
+        @functools.wraps(Widen.forward)
+        def wrapper(self, *args):
+            return Widen.forward(self, *args)
+
+        forward = wrapper
+
+    model = compiled_one_by_one(range(2, 13), Decorated)
+    with surestep.watch_compiles(quiet=True) as report, torch.no_grad():
+        model(torch.ones(2))
+    [function] = report.functions
+    assert (function.name, function.causes) == ("wrapper", {"another module": 8})
+    assert function.eager_modules == ["8"]
 
 
 def test_one_module_that_sees_many_shapes_is_still_told_to_pad():

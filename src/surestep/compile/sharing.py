@@ -1,5 +1,7 @@
 """Follow the modules that share one `forward`, and so share its graphs and its recompile limit."""
 
+import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Hashable
@@ -17,6 +19,16 @@ def running_modules() -> list[nn.Module]:
     return [
         frame.f_locals["self"] for frame in frames if frame.f_code is nn.Module.__call__.__code__
     ]
+
+
+def is_forward(name: str, module: nn.Module) -> bool:
+    """Say whether Dynamo's frame of this name is in the module's `forward` or its decorators."""
+    name = re.sub(r"^torch_dynamo_resume_in_|_at_\d+$", "", name)
+
+    def has_name(function: object) -> bool:
+        return inspect.isfunction(function) and function.__code__.co_name == name
+
+    return name == "forward" or has_name(inspect.unwrap(type(module).forward, stop=has_name))
 
 
 def _model(running: list[nn.Module]) -> nn.Module:

@@ -12,13 +12,12 @@ from surestep._torch_private import tapped_dynamo_logs
 from surestep.compile import require_recent_torch
 from surestep.compile.blocks import compiled_forward
 from surestep.compile.causes import classify, fix, for_another_module
-from surestep.compile.sharing import Sharers, running_modules
+from surestep.compile.sharing import Sharers, is_forward, running_modules
 
 _STARTED = re.compile(r"torchdynamo start compiling (.+?) (\S.*?:\d+), stack")
 _RECOMPILING = re.compile(r"Recompiling function (.+?) in (.+:\d+)\n")
 _GAVE_UP = re.compile(r"hit config\..*\n\s*function: '(.+?)' \((.+:\d+)\)")
 _LIMIT = re.compile(r"hit config\.\w+ \((\d+)\)")
-_FORWARD = re.compile(r"(torch_dynamo_resume_in_)?forward(_at_\d+)?")
 _REASON = re.compile(r"^\s*- (?:\d+/\d+(?:_\d+)?: )(.+)", re.MULTILINE)
 
 
@@ -66,7 +65,7 @@ class CompileReport:
         function, sharers = self._function(match), self._sharers[match.groups()]
         running = running_modules()
         function.in_block |= any(map(compiled_forward, running))
-        if not _FORWARD.fullmatch(function.name):
+        if running and not is_forward(function.name, running[0]):
             running = []
         if match.re is _STARTED:
             function.compiles += 1
@@ -88,10 +87,10 @@ class CompileReport:
         return True
 
     def _is_one_graph(self, function: FunctionReport) -> bool:
-        """Say whether no `forward` in this function's file has had a graph break."""
+        """Say whether this is a bare `forward`, in a file where none has had a graph break."""
         file = function.location.rpartition(":")[0]
         resumed = (f for f in self.functions if f.name.startswith("torch_dynamo_resume_in_forward"))
-        return not any(each.location.startswith(file) for each in resumed)
+        return function.name == "forward" and not any(f.location.startswith(file) for f in resumed)
 
     def __repr__(self) -> str:
         rows = [("function", "compiles", "runs eagerly", "cause", "fix")]
