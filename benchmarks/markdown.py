@@ -19,8 +19,10 @@ def spread(
     """Return the middle value, and the range if there is one."""
     if not values:
         return "-"
-    low, high = (format(each(values), form) for each in (min, max))
-    return format(middle(values), form) + ("" if low == high else f" ({low} to {high})")
+    # Rounding first, and adding 0, keeps a tiny negative value from showing as -0.000.
+    rounded = (float(format(each(values), form)) + 0 for each in (min, middle, max))
+    low, mid, high = (format(value, form) for value in rounded)
+    return mid + ("" if low == high else f" ({low} to {high})")
 
 
 def filled(page: str, tables: Mapping[str, Callable[[], str]]) -> str:

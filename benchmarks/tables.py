@@ -4,7 +4,7 @@ python -m benchmarks.tables
 """
 
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 
 from benchmarks import loss_tables, results
 from benchmarks.markdown import WEIGHTS, filled, spread, table
@@ -60,8 +60,8 @@ def headline() -> str:
             f"{name.removesuffix(' fused')}, {WEIGHTS[dtype]}",
         )
         figures = (f"{median(row[field]):.2f}" for field in (BYTES, TIME))
-        extra = round(mean(loss_tables.extra_losses("finetune", setup)), 3) + 0.0  # Not -0.0.
-        lines.append([label, WEIGHTS[dtype], *figures, f"{extra:.3f}"])
+        extra = spread(loss_tables.extra_losses("finetune", setup), ".3f")
+        lines.append([label, WEIGHTS[dtype], *figures, extra])
     headings = "State, bytes a parameter", "Step time relative to torch fused"
     return table(["Optimizer", "Weights", *headings, "Validation loss above fp32 AdamW"], lines)
 
