@@ -173,8 +173,8 @@ def draw(path: Path) -> None:
     from matplotlib.figure import Figure
 
     columns = {
-        "Time relative to torch fused: large tensors": ("distilgpt2", TIME),
-        "Time relative to torch fused: small tensors": ("lora", TIME),
+        "Large tensors:\ntime relative to torch fused": ("distilgpt2", TIME),
+        "Small tensors:\ntime relative to torch fused": ("lora", TIME),
         "State, bytes a parameter": ("distilgpt2", BYTES),
     }
     figure, rows = Figure(figsize=(11, 6), layout="constrained"), _rows("peers", "steps")
@@ -186,7 +186,7 @@ def draw(path: Path) -> None:
         for axis, (title, (workload, field)) in zip(axes, columns.items()):
             values = [median(rows[workload, dtype, name][field]) for name in names]
             axis.bar_label(axis.barh(names, values, color=colors), fmt="%.2f", padding=2)
-            axis.margins(x=0.18)
+            axis.margins(x=0.25)
             axis.set_title(title if dtype == "float32" else "", fontsize=10)
             if field == TIME:
                 axis.set_xscale("log")
