@@ -71,7 +71,7 @@ def draw(results: Results, names: list[str], path: Path) -> None:
             bottom.fill_between(steps, extra.min(0), extra.max(0), alpha=0.1, color=style["color"])
         top.set(title=task.title, ylabel="validation loss")
         bottom.set_yscale("symlog", linthresh=0.01)
-        bottom.set(xlabel="step", ylabel="extra loss over the rule's fp32 reference")
+        bottom.set(xlabel="step", ylabel="loss above the fp32 reference")
     figure.legend(*top.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(path, dpi=90)
 
