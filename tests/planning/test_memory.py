@@ -48,5 +48,8 @@ def test_saving_and_loading_have_no_full_size_temporary(setup):
 
 
 def test_stepping_in_backward_trains_in_3_2_bytes_a_parameter():
-    output = run_python("-m", "benchmarks.memory", "--only=in_backward")
+    # Small chunks in glibc's thread cache keep freed gradients from merging. On torch 2.16 that
+    # adds up to 0.3 bytes a parameter, at random, to a backward pass with no optimizer at all.
+    no_cache = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    output = run_python("-m", "benchmarks.memory", "--only=in_backward", **no_cache)
     assert 3 < float(output.split()[-1]) <= 3.2
