@@ -39,7 +39,8 @@ EXHAUSTIVE_ONLY = re.compile(
     r"|under_each_wrapper_no_stage.*(fsdp1-after|fsdp2-before|ddp-before)"
     r"|any_damage_loads.*(adamw16|adamw8-live|adamw8-compact|sgd4|micro-live)"
     r"|(cut_into_waves.*triton-cpu-inset|non_finite_gradient_shows.*micro.*triton-cpu--)"
-    r"|the_fsdp2_example_resumes"
+    r"|the_fsdp2_example_resumes|both_parts_run_and_the_report_is_whole"
+    r"|resume_on_the_same_layout_is_bit_for_bit\[(hsdp|fsdp2-tp)-(lion8|sgd4|adamw16)"
 )
 
 
