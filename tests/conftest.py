@@ -89,3 +89,9 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(params=[t for t in support.FAST_TARGETS if t.backend != "portable"], ids=str)
+def kernel_target(request):
+    """The compiled kernels alone, for tests of hundreds of steps."""
+    return request.param

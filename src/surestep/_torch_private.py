@@ -21,6 +21,15 @@ _Tensor = TypeVar("_Tensor", bound=Tensor)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+def dtensor_maker(like: Any) -> Callable[[Tensor], Tensor]:
+    """Return a function from a local tensor to a DTensor like this one, which it does not keep.
+
+    The public `from_local` would take a view of the tensor, and move it to the mesh's device.
+    """
+    kind, spec = type(like), like._spec
+    return lambda part: cast(Tensor, kind(part, spec, requires_grad=False))
+
+
 def hidden_from_dynamo(function: _Function) -> _Function:
     """Like `torch.compiler.disable`, which would import Dynamo and Triton along with surestep."""
     return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
@@ -55,15 +64,23 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def norms(tensors: list[Any]) -> list[Tensor]:
+    """Return each tensor's L2 norm. On an accelerator that is one kernel launch."""
+    return list(torch._foreach_norm(tensors))
+
+
 class DispatchOnly(Tensor):
     """A base for subclasses that act in `__torch_dispatch__` alone, and return plain tensors."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
 
+_META = torch.device("meta")
+_forbid_data_pointer = getattr(torch._C, "_set_throw_on_mutable_data_ptr", bool)  # From torch 2.4.
+
+
 def new_wrapper(
     kind: type[_Tensor],
-    complaint: str,
     device: torch.device,
     shape: Sequence[int],
     strides: Sequence[int],
@@ -72,11 +89,22 @@ def new_wrapper(
 ) -> _Tensor:
     """Return a tensor of a subclass, with this metadata and no memory. There is no public way.
 
-    C++ code that reaches for its memory raises `complaint`, where it would otherwise crash.
+    C++ code that reaches for its memory raises, where it would otherwise crash. It has the meta
+    device's dispatch keys, so torch also refuses `other.data = wrapper`, which would give a plain
+    tensor with no memory. The one call that does both exists only in builds with CUDA.
     """
-    made = Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device=device)
-    torch._C._set_storage_access_error_msg(made, complaint)  # type: ignore[attr-defined]
+    bare = Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device=device)
+    with torch._C._DisableTorchDispatch():
+        made = Tensor._make_subclass(kind, bare, device_for_backend_keys=_META)
+    _forbid_data_pointer(made)
     return made
+
+
+def map_tensors(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Change each `kind` in what `__torch_dispatch__` gets as arguments, or in an op's results."""
+    if isinstance(value, list | tuple):
+        return [map_tensors(item, kind, change) for item in value]
+    return change(value) if isinstance(value, kind) else value
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -131,6 +159,15 @@ def is_called_by(*modules: str) -> bool:
         return False
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_globals.get("__name__") in modules for frame, _ in frames)
+
+
+def clipping_limit() -> float | None:
+    """Return the `max_norm` of torch's clipping, if that is among the callers."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        is_clipping = frame.f_globals.get("__name__") == "torch.nn.utils.clip_grad"
+        if is_clipping and "max_norm" in frame.f_locals:
+            return float(frame.f_locals["max_norm"])
+    return None
 
 
 def is_called_by_zero() -> bool:

@@ -32,7 +32,6 @@ def fp32_state_dict(model: torch.nn.Module, optimizer: Optimizer) -> dict[str, A
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"fp32_state_dict() takes a model first, not a {type(model).__name__}.")
     ours = require_ours(optimizer, "fp32_state_dict")
-    ours._load.require_finished()
     state_dict = model.state_dict(keep_vars=True)
     _check_view(model, ours, {id(value) for value in state_dict.values()})
     copies: dict[int, Tensor] = {}

@@ -93,7 +93,7 @@ def describe(optimizer: Optimizer) -> Report:
     settings = optimizer._table.read(groups)
     if partitions := wrappers.zero3_partitions(optimizer):
         groups = [g | {"params": p, "param_names": ()} for g, p in zip(groups, partitions)]
-    bits, keeper = [each.options.state_bits for each in settings], optimizer._keeper
+    bits, keeper = [each.state_bits for each in settings], optimizer._keeper
     with torch.no_grad():
         requests = optimizer._requests(groups, settings)
         rows = [_row(r, optimizer.state.get(r.param, {}), keeper, bits[r.group]) for r in requests]

@@ -3,6 +3,7 @@
 import faulthandler
 import signal
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn import Parameter
 
 import surestep
 from surestep.planning import batches, interrupts
+from tests.optimizers.test_in_backward import past_the_trial
 from tests.support import (
     ROOT,
     all_params,
@@ -78,6 +80,23 @@ def test_an_interrupted_step_is_undone_or_whole(setup, fast_target, warm, monkey
     assert outcomes == {False, True}
 
 
+def test_an_interrupted_load_is_undone_or_whole():
+    def trained(steps, lr):
+        params = [Parameter(torch.ones(size)) for size in (4096, 5)]
+        train(optimizer := surestep.AdamW(params, torch.tensor(lr), state_bits=8), steps=steps)
+        return optimizer
+
+    saved, old = trained(2, 0.5).state_dict(), trained(1, 0.25).state_dict()
+    outcomes, lines = set(), with_signal(partial(trained(1, 0.25).load_state_dict, saved), 0)
+    for line in [*range(1, lines - 100, lines // 20), *range(lines - 100, lines - 10, 3)]:
+        # A traced line may be the one that would have left a `no_grad` block.
+        with pytest.raises(KeyboardInterrupt), torch.enable_grad():
+            with_signal(partial((optimizer := trained(1, 0.25)).load_state_dict, saved), line)
+        outcomes.add(is_whole := optimizer.param_groups[0]["lr"].item() == 0.5)
+        assert_identical(optimizer.state_dict(), saved if is_whole else old)
+    assert outcomes == {False, True}
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_a_handler_that_saves_sees_a_step_undone_or_whole(number, in_backward):
@@ -127,7 +146,7 @@ def test_every_held_signal_is_delivered_though_one_handler_raises():
 
 def test_ctrl_c_works_after_a_backward_pass_that_no_step_follows():
     optimizer = surestep.AdamW([param := Parameter(torch.ones(5))])
-    handle = surestep.step_in_backward(optimizer)
+    handle = past_the_trial(optimizer)
     param.sum().backward()
     with pytest.raises(KeyboardInterrupt):
         signal.raise_signal(signal.SIGINT)
@@ -137,12 +156,13 @@ def test_ctrl_c_works_after_a_backward_pass_that_no_step_follows():
 
 def test_between_passes_a_signal_waits_for_the_step_unless_it_is_repeated():
     optimizer = surestep.AdamW(params := [Parameter(torch.ones(5)) for _ in range(2)])
-    surestep.step_in_backward(optimizer)
+    past_the_trial(optimizer)
     params[0].sum().backward()
     signal.raise_signal(signal.SIGINT)
     params[1].sum().backward()
     with pytest.raises(KeyboardInterrupt):
         optimizer.step()
+    optimizer.zero_grad()
     params[0].sum().backward()
     signal.raise_signal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):

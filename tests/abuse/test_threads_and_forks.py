@@ -108,3 +108,27 @@ def test_a_forked_child_steps_its_copy_on_several_threads(setup, openmp, set_thr
     assert digest(optimizer) == before
     optimizer.step()
     assert digest(optimizer) == in_child != before
+
+
+@forks
+def test_a_child_that_is_forked_while_another_thread_compiles_can_compile():
+    script = """
+import os, signal, threading, torch, surestep
+from llvmlite import binding
+
+def step(dtype):
+    (param := torch.nn.Parameter(torch.ones(5, dtype=dtype))).grad = torch.ones(5, dtype=dtype)
+    surestep.SGD([param], lr=0.5, backend="llvm").step()
+    return param[0].item()
+
+parse, is_compiling = binding.parse_assembly, threading.Event()
+binding.parse_assembly = lambda text: is_compiling.set() or parse(text)
+threading.Thread(target=step, args=[torch.float32]).start()
+is_compiling.wait()
+if not os.fork():
+    signal.alarm(60)
+    print(step(torch.bfloat16), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert run_python("-c", script) == "0.5\n"

@@ -344,3 +344,24 @@ def gather_micro_adam(wrapper):
 @pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp1-orig"])
 def test_fsdp1_cannot_gather_micro_adams_state(ranks, wrapper):
     ranks(2, gather_micro_adam, wrapper)
+
+
+def fill_a_sharded_copy():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    param = torch.nn.Parameter(
+        distribute_tensor(torch.ones(64, 64), init_device_mesh("cpu", (2,)), [Shard(0)])
+    )
+    param.grad = torch.ones_like(param)
+    optimizer = surestep.AdamW([param], state_bits=8)
+    for write in (lambda x: x.mul_(1), lambda x: x.to_local().mul_(1)):
+        optimizer.step()
+        write((saved := optimizer.state_dict())["state"][0]["exp_avg"])
+        with pytest.raises(RuntimeError, match="load_state_dict"):
+            optimizer.step()
+        optimizer.load_state_dict(saved)
+
+
+def test_a_write_into_a_sharded_copy_is_noticed(ranks):
+    ranks(2, fill_a_sharded_copy)

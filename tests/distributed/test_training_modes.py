@@ -2,6 +2,7 @@
 
 import functools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import surestep
+from surestep.optimizers import buckets
+from surestep.optimizers.spent import receipt_of
 from surestep.planning import shards
 from tests.distributed import wrappers
 from tests.distributed.wrappers import RANKS, build, fit, local_state, new_model, whole
@@ -106,6 +109,7 @@ def test_clipping_by_a_local_norm_is_refused(ranks):
     ranks(3, refuse_a_partial_view)
 
 
+@mock.patch.object(buckets, "capacity", mock.Mock(return_value=4096))
 def step_in_backward_under(wrapper, setup):
     (model, optimizer), (plain_model, plain) = build(setup, wrapper), build(setup, wrapper)
     handle = surestep.step_in_backward(optimizer)
@@ -118,11 +122,19 @@ def step_in_backward_under(wrapper, setup):
             plain_model(-batch).backward()
         model(batch).backward()
         plain_model(batch).backward()
-        assert all(param.grad is None for param in model.parameters())
+        assert all(receipt_of(param.grad) for param in model.parameters())
+        if wrapper in ("fsdp2", "hsdp"):  # torch's clipping refuses a mix of meshes.
+            norms = [
+                nn.utils.clip_grad_norm_(m.parameters(), math.inf) for m in (model, plain_model)
+            ]
+            torch.testing.assert_close(*map(whole, norms))
         for each in (optimizer, plain):
             each.step()
-            each.zero_grad()
+            each.zero_grad(set_to_none=step != 1)
     assert_identical(local_state(optimizer), local_state(plain))
+    model(batch).backward()
+    with pytest.raises(ValueError, match="trainer that clips"):
+        nn.utils.clip_grad_norm_(model.up.weight, 1e6)
 
 
 @pytest.mark.parametrize(
@@ -139,8 +151,11 @@ def refuse_late_reduction():
 
     for wrapper, name in (("ddp", "Distributed"), ("zero", "Distributed"), ("fsdp1", "FSDP1")):
         model, optimizer = build(ADAMW, wrapper)
-        with pytest.raises(ValueError, match=name):
-            surestep.step_in_backward(getattr(optimizer, "optim", optimizer))
+        ours = getattr(optimizer, "optim", optimizer)
+        with pytest.raises(ValueError, match=name):  # noqa: PT012
+            surestep.step_in_backward(ours)
+            fit(model, optimizer, wrapper)
+        assert not ours.state
     for wrap in (nn.parallel.DistributedDataParallel, replicate):
         optimizer = ADAMW.build((model := new_model()).parameters())
         surestep.step_in_backward(optimizer)

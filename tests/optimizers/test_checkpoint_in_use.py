@@ -1,7 +1,6 @@
 """Checkpoints among wrappers, configs, background savers and a lack of memory."""
 
 import copy
-import pickle
 
 import numpy as np
 import pytest
@@ -141,23 +140,21 @@ def test_a_tensor_under_the_users_own_key_breaks_no_load(key, make):
 
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
-def test_after_a_load_that_failed_halfway_only_another_load_is_accepted(setup, error, monkeypatch):
-    optimizer, source = setup.build(setup.params()), setup.build(setup.params())
-    train(optimizer, source)
+def test_a_load_that_fails_halfway_changes_nothing(setup, error, monkeypatch):
+    optimizer, twin, source = (setup.build(setup.params()) for _ in range(3))
+    train(optimizer, twin)
+    train(source, steps=1)
+    source.param_groups[0]["lr"] = 0.5
     make_state, calls = parameters.make_state, []
 
-    def fail_at_the_second(*arguments):
+    def fail_at_the_second(*arguments, **keywords):
         calls.append(None)
         if len(calls) == 2:
             raise error
-        return make_state(*arguments)
+        return make_state(*arguments, **keywords)
 
     monkeypatch.setattr(parameters, "make_state", fail_at_the_second)
-    with pytest.raises(error):
+    with refused(optimizer, error, None):
         optimizer.load_state_dict(source.state_dict())
-    for action in (optimizer.step, optimizer.state_dict, lambda: pickle.dumps(optimizer)):
-        with refused(optimizer, RuntimeError, "did not finish.*Load a checkpoint again"):
-            action()
-    optimizer.load_state_dict(source.state_dict())
-    train(optimizer, source)
-    assert_identical(snapshot(optimizer), snapshot(source))
+    train(optimizer, twin)
+    assert_identical(snapshot(optimizer), snapshot(twin))

@@ -60,7 +60,10 @@ def test_every_format_takes_the_step_of_the_scaled_gradient(setup, target):
     clipped = setup.build(setup.params(target), target, max_grad_norm=128)
     plain = setup.build(setup.params(target), target)
     for step in range(1 if target == INTERPRETER else 2):
+        # The gradient's bits enter the rounding noise, so each step starts from the same state.
+        plain.load_state_dict(dict(clipped.state_dict()))
         for ours, theirs in zip(all_params(clipped), all_params(plain)):
+            theirs.data.copy_(ours)
             ours.grad = torch.zeros_like(ours)
             if ours.numel() > 4096:
                 ours.grad.view(-1)[:4096] = 16 * gradient(ours, step).view(-1)[:4096].sign()
@@ -68,7 +71,13 @@ def test_every_format_takes_the_step_of_the_scaled_gradient(setup, target):
         clipped.step()
         plain.step()
         assert clipped.grad_norm == 1024
-    assert_identical(snapshot(clipped), snapshot(plain))
+        for ours, theirs in zip(all_params(clipped), all_params(plain)):
+            place = 0 if setup.dtype == FP32 else torch.finfo(setup.dtype).eps
+            torch.testing.assert_close(ours, theirs, rtol=place, atol=0)
+            # Each is rounded without bias, so their sizes agree far better than their elements.
+            for key in plain.state[theirs].keys() - {"weight_residual"}:
+                pair = clipped.state[ours][key], plain.state[theirs][key]
+                torch.testing.assert_close(*(x.float().norm() for x in pair), rtol=0.02, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16, FP16, torch.float64, torch.complex64], ids=str)
@@ -213,3 +222,30 @@ def test_a_limit_in_a_group_is_refused(setup, own, groups):
     optimizer.param_groups[0]["max_grad_norm"] = groups
     with refused(optimizer, ValueError, message):
         optimizer.step()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_ten_skipped_steps_in_a_row_warn_once_and_name_the_parameter(fast_target):
+    params = [Parameter(torch.ones(5, device=fast_target.device)) for _ in range(2)]
+    groups = [{"params": params, "param_names": ["good", "bad"]}]
+    optimizer = surestep.AdamW(groups, max_grad_norm=1.0, backend=fast_target.backend)
+
+    def steps(count, value):
+        for _ in range(count):
+            params[0].grad, params[1].grad = (torch.full_like(params[0], x) for x in (1, value))
+            optimizer.step()
+            optimizer.grad_norm.item()
+
+    for count, value in ((9, math.nan), (1, 1.0), (9, math.inf)):
+        steps(count, value)
+    with pytest.warns(UserWarning, match="10 steps in a row.*'bad' is not finite") as caught:
+        steps(15, math.nan)
+    assert (len(caught), optimizer.skipped_steps) == (1, 33)
+
+
+@pytest.mark.parametrize("group", ["pp", 0, [0, 1]])
+def test_a_norm_group_must_be_a_process_group(group):
+    with pytest.raises(ValueError, match="Invalid grad_norm_group"):
+        surestep.AdamW([Parameter(torch.ones(1))], max_grad_norm=1.0, grad_norm_group=group)
+    with pytest.raises(ValueError, match="grad_norm_group cannot be set in a parameter group"):
+        surestep.AdamW([{"params": [Parameter(torch.ones(1))], "grad_norm_group": group}])

@@ -177,9 +177,8 @@ def test_code_that_slices_a_flat_parameters_moments_fails_and_never_gets_codes()
 def test_torchs_optimizer_raises_and_never_takes_the_codes_for_moments(shape):
     source = trained(weights(shapes=[shape]), state_bits=8, fused=True)
     theirs = torch.optim.AdamW(clones(all_params(source)))
-    theirs.load_state_dict(source.state_dict())
-    with pytest.raises(RuntimeError, match="size"):
-        train(theirs)
+    with pytest.raises(ValueError, match="size"):
+        theirs.load_state_dict(source.state_dict())
     source.load_state_dict(source.state_dict())
     assert source.param_groups[0]["fused"] is True
 

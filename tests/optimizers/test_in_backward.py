@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import surestep
 from surestep.optimizers import buckets
+from surestep.optimizers.spent import SpentGradient
 from surestep.planning.batches import DirectBatch
 from tests.support import (
     LLVM,
@@ -63,6 +64,15 @@ def fit(model, optimizer, steps=3, start=0, after_step=lambda: None):
         optimizer.zero_grad()
 
 
+def past_the_trial(optimizer):
+    """Switch the mode on, and take its first step, with zero gradients."""
+    handle = surestep.step_in_backward(optimizer)
+    sum(0 * param.sum() for param in all_params(optimizer)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return handle
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(("setup", "target"), QUICK_PAIRS, ids=str)
 def test_the_weights_equal_ordinary_steps_under_a_schedule(setup, target):
@@ -108,7 +118,8 @@ def test_reentrant_checkpointing_leaves_nothing_waiting():
         checkpoint(layer, x, use_reentrant=True) if layer.bias is None else layer(x)
     )
     surestep.step_in_backward(runs[0][1])
-    for model, _ in runs:
+    for model, optimizer in runs:
+        fit(model, optimizer, steps=1)
         model(0).backward()
     runs[1][1].step()
     assert_identical(snapshot(runs[0][1]), snapshot(runs[1][1]))
@@ -118,7 +129,7 @@ def test_reentrant_checkpointing_leaves_nothing_waiting():
 def test_a_backward_pass_that_fails_loses_no_gradient(removes):
     first, second = params = [nn.Parameter(torch.ones(3)) for _ in range(2)]
     optimizer = surestep.SGD(params, lr=0.25)
-    handle = surestep.step_in_backward(optimizer)
+    handle = past_the_trial(optimizer)
     (hidden := first * 1).register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         (hidden * second).sum().backward()
@@ -128,7 +139,7 @@ def test_a_backward_pass_that_fails_loses_no_gradient(removes):
     assert (first[0], second[0]) == (1, 0.75)
 
 
-def test_a_refused_bucket_changes_nothing_and_keeps_its_gradients():
+def test_a_refused_gradient_changes_nothing_and_the_others_are_kept():
     model = nn.Sequential(nn.Embedding(5, 4, sparse=True), nn.Linear(4, 4))
     optimizer = surestep.AdamW(model.parameters())
     surestep.step_in_backward(optimizer)
@@ -162,7 +173,9 @@ def test_a_bucket_is_applied_on_the_stream_of_its_gradients(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", switch)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, s: recorded.append(s.name))
     optimizer = surestep.AdamW(params := [nn.Parameter(torch.ones(3)) for _ in range(3)])
-    surestep.step_in_backward(optimizer)
+    past_the_trial(optimizer)
+    optimizer.state.clear()
+    recorded.clear()
     current += ["side", "side"]
     torch.cat(params).sum().backward()
     assert events == ["0 updated, go to side", "2 updated", "main waits for side"]
@@ -214,7 +227,9 @@ def test_it_follows_closures_new_groups_unfrozen_weights_and_new_formats():
         optimizer.param_groups[0]["state_bits"] = 8
         fit(model, optimizer)
         model(9).backward()
-        assert {param.grad is None for param in model.parameters()} == {in_backward}
+        assert {isinstance(param.grad, SpentGradient) for param in model.parameters()} == {
+            in_backward
+        }
         optimizer.step()
         results.append(snapshot(optimizer))
     assert_identical(*results)
@@ -267,18 +282,17 @@ def test_a_dropped_optimizer_is_freed_and_updates_nothing():
 
 
 @pytest.mark.parametrize("paused", [False, True])
-def test_a_second_backward_pass_is_refused_and_training_can_go_on(paused):
+@pytest.mark.parametrize("before", [0, 1])
+def test_a_second_backward_pass_is_refused_and_training_can_go_on(paused, before):
     model, optimizer = build()
     handle = surestep.step_in_backward(optimizer)
+    fit(model, optimizer, steps=before)
     model(0).backward()
     with handle.pause() if paused else nullcontext(), refused(optimizer, RuntimeError, "pause"):
         model(1).backward()
-    with refused(optimizer, RuntimeError, "second gradient"):
-        optimizer.step()
     optimizer.zero_grad()
-    optimizer.step()
     fit(model, optimizer, steps=1)
-    assert {entry["step"].item() for entry in snapshot(optimizer)} == {2}
+    assert {entry["step"].item() for entry in snapshot(optimizer)} == {3 if before else 1}
 
 
 def test_reentrant_checkpointing_of_a_shared_weight_is_refused():
@@ -287,15 +301,6 @@ def test_reentrant_checkpointing_of_a_shared_weight_is_refused():
     surestep.step_in_backward(optimizer)
     with pytest.raises(RuntimeError, match="use_reentrant=False"):
         model(0).backward()
-
-
-def test_a_late_change_of_the_lr_gets_a_warning():
-    model, optimizer = build()
-    surestep.step_in_backward(optimizer)
-    model(0).backward()
-    optimizer.param_groups[1]["lr"] /= 2
-    with pytest.warns(UserWarning, match="between backward"):
-        optimizer.step()
 
 
 def test_a_bad_hyperparameter_in_any_group_is_refused_before_the_first_update():
@@ -315,17 +320,6 @@ def test_clipping_is_refused_in_either_order():
         optimizer.max_grad_norm = 1.0
     handle.remove()
     optimizer.max_grad_norm = 1.0
-
-
-@pytest.mark.parametrize("made_first", [False, True])
-def test_loss_scaling_is_refused_before_any_update(made_first):
-    model, optimizer = build()
-    scaler = torch.amp.GradScaler("cpu") if made_first else None
-    surestep.step_in_backward(optimizer)
-    scaler = scaler or torch.amp.GradScaler("cpu")
-    for _ in range(2):
-        with refused(optimizer, ValueError, "GradScaler"):
-            scaler.scale(model(0)).backward()
 
 
 def test_a_disabled_scaler_and_another_runs_scaler_are_no_obstacle():
@@ -351,29 +345,6 @@ def test_a_scaler_that_serves_another_optimizer_is_no_obstacle(has_state):
         fit(model, optimizer, steps=1, start=step)
     fit(*plain)
     assert_identical(snapshot(optimizer), snapshot(plain[1]))
-    with refused(optimizer, ValueError, "GradScaler"):
-        scaler.scale([model(0)])[0].backward()
-
-
-def test_a_subclass_of_the_scaler_and_a_scaled_first_gradient_are_refused():
-    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
-
-    model, optimizer = build()
-    surestep.step_in_backward(optimizer)
-    with refused(optimizer, ValueError, "GradScaler"):
-        ShardedGradScaler("cpu").scale(model(0)).backward()
-    with refused(optimizer, ValueError, "GradScaler"):
-        model(0).backward(torch.amp.GradScaler("cpu").scale(torch.ones(())))
-
-
-def test_the_scalers_class_is_left_as_it_was():
-    script = """
-import torch, surestep
-before = torch.amp.GradScaler.scale
-surestep.step_in_backward(optimizer := surestep.SGD([torch.ones(3, requires_grad=True)])).remove()
-print(torch.amp.GradScaler.scale is before)
-"""
-    assert run_python("-c", script) == "True\n"
 
 
 def test_a_process_that_exits_with_the_mode_on_prints_nothing():
@@ -410,19 +381,6 @@ def test_a_newer_optimizer_ends_the_mode_of_one_that_a_scheduler_keeps_alive():
     assert_identical(snapshot(optimizer), before)
 
 
-def test_a_scaler_that_has_served_this_optimizer_is_refused():
-    (model, optimizer), scaler = build(), torch.amp.GradScaler("cpu")
-    scaler.scale(model(0)).backward()
-    scaler.step(optimizer)
-    scaler.update()
-    optimizer.zero_grad()
-    surestep.step_in_backward(optimizer)
-    with refused(optimizer, ValueError, "GradScaler"):
-        scaler.scale(model(1)).backward()
-    del scaler
-    fit(model, optimizer)
-
-
 def test_loading_a_checkpoint_abandons_a_step_that_was_under_way():
     model, optimizer = build()
     surestep.step_in_backward(optimizer)
@@ -440,7 +398,10 @@ def test_a_model_that_holds_its_handle_is_copied_without_the_mode_and_is_freed()
     other.handle.remove()
     for each in (model, other):
         each(0).backward()
-    assert (model.rare.weight.grad is None, other.rare.weight.grad is None) == (True, False)
+    assert (type(model.rare.weight.grad), type(other.rare.weight.grad)) == (
+        SpentGradient,
+        torch.Tensor,
+    )
     weight = weakref.ref(model.rare.weight)
     del model, optimizer
     gc.collect()
@@ -450,7 +411,7 @@ def test_a_model_that_holds_its_handle_is_copied_without_the_mode_and_is_freed()
 
 def test_a_failure_inside_a_bucket_updates_no_weight_twice(monkeypatch):
     params = [nn.Parameter(torch.ones(3, dtype=dtype)) for dtype in (torch.float32, torch.float64)]
-    surestep.step_in_backward(optimizer := surestep.SGD(params, lr=0.25))
+    past_the_trial(optimizer := surestep.SGD(params, lr=0.25))
     run, calls = DirectBatch.run, []
 
     def failing_once(*arguments):
@@ -463,24 +424,43 @@ def test_a_failure_inside_a_bucket_updates_no_weight_twice(monkeypatch):
     with pytest.raises(MemoryError):
         sum(param.sum() for param in params).backward()
     optimizer.step()
-    assert [(p[0].item(), optimizer.state[p]["step"].item()) for p in params] == [(0.75, 1)] * 2
+    assert [(p[0].item(), optimizer.state[p]["step"].item()) for p in params] == [(0.75, 2)] * 2
 
 
-def test_no_gradient_of_a_failed_pass_comes_back_after_zero_grad():
-    early, late = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
-    handle = surestep.step_in_backward(optimizer := surestep.SGD([early, late], lr=0.25))
+@pytest.mark.parametrize("start", [surestep.step_in_backward, past_the_trial])
+@pytest.mark.parametrize("owner", ["optimizer", "model"])
+@pytest.mark.parametrize("then", ["remove", "step", "backward"])
+def test_zero_grad_drops_the_gradients_of_a_failed_pass(start, owner, then):
+    early, late = model = nn.ParameterList([torch.ones(3), torch.ones(3)])
+    handle = start(optimizer := surestep.SGD(model, lr=0.25))
     (hidden := early * 2).register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         (hidden * late).sum().backward()
-    optimizer.zero_grad()
-    handle.remove()
-    assert (early.grad, late.grad, early[0].item(), late[0].item()) == (None, None, 1, 0.5)
+    (optimizer if owner == "optimizer" else model).zero_grad()
+    if then == "remove":
+        handle.remove()
+    elif then == "backward":
+        early.sum().backward()
+    optimizer.step()
+    assert (early[0].item(), late[0].item()) == (0.75 if then == "backward" else 1, 1)
+
+
+def test_a_failed_pass_that_has_updated_some_weights_says_so(monkeypatch):
+    monkeypatch.setattr(buckets, "capacity", lambda _: 1)
+    early, late = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
+    past_the_trial(optimizer := surestep.SGD([early, late], lr=0.25))
+    (hidden := early * 2).register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (hidden * late).sum().backward()
+    with pytest.warns(UserWarning, match="updated some of the weights"):
+        optimizer.zero_grad()
+    assert (early[0].item(), late[0].item()) == (1, 0.5)
 
 
 @needs_torch("2.6")
 def test_a_compiled_backward_pass_has_updated_the_weights_when_it_ends():
     param = nn.Parameter(torch.ones(3))
-    surestep.step_in_backward(optimizer := surestep.SGD([param], lr=0.25))
+    past_the_trial(optimizer := surestep.SGD([param], lr=0.25))
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         param.sum().backward()
     assert param[0].item() == 0.75

@@ -1,4 +1,4 @@
-"""A group's options, tensors and noise do not depend on which other groups are listed."""
+"""A group's options and tensors do not depend on which other groups are listed."""
 
 import copy
 import gc
@@ -115,11 +115,34 @@ def test_a_group_that_has_grown_resumes_in_an_optimizer_built_whole(setup):
     assert_identical(snapshot(whole), snapshot(grown))
 
 
-def test_a_deleted_group_is_freed():
-    optimizer = surestep.AdamW([{"params": [Parameter(torch.ones(5))]} for _ in range(2)])
+@pytest.mark.parametrize("lr", [0.1, torch.tensor(0.1)], ids=["float", "tensor"])
+def test_a_deleted_group_is_freed(lr):
+    optimizer = surestep.AdamW([{"params": [Parameter(torch.ones(5))]} for _ in range(2)], lr)
     train(optimizer)
     param = weakref.ref(optimizer.param_groups[0]["params"][0])
     del optimizer.state[param()], optimizer.param_groups[0]
     train(optimizer)
     gc.collect()
     assert param() is None
+
+
+def test_groups_that_come_and_go_all_follow_a_tensor_lr():
+    optimizer = surestep.SGD([Parameter(torch.ones(()))], lr := torch.tensor(1.0))
+    for turn in range(1, 9):
+        optimizer.add_param_group({"params": [param := Parameter(torch.zeros(()))]})
+        del optimizer.param_groups[0]
+        lr.fill_(turn)
+        param.grad = torch.ones(())
+        optimizer.step()
+        assert param.item() == -turn
+
+
+def test_a_group_that_is_listed_twice_is_saved_as_in_torch_and_cannot_step(setup):
+    train(optimizer := setup.build(setup.params()))
+    once = optimizer.state_dict()
+    optimizer.param_groups.extend(optimizer.param_groups)
+    twice = optimizer.state_dict()
+    assert twice["param_groups"] == once["param_groups"] * 2
+    assert_identical(twice["state"], once["state"])
+    with pytest.raises(ValueError, match="listed twice"):
+        optimizer.step()

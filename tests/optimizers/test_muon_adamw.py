@@ -33,7 +33,7 @@ def routes(model, **options):
     optimizer = surestep.MuonAdamW(model, **options)
     settings = optimizer._table.read(optimizer.param_groups)
     found = {
-        name: each.options.matrices or group["algorithm"]
+        name: each.matrices or group["algorithm"]
         for group, each in zip(optimizer.param_groups, settings)
         for name in group["param_names"]
     }
@@ -136,7 +136,7 @@ def test_an_override_may_set_a_groups_options():
         row.name: (row.algorithm, row.format) for row in surestep.describe(optimizer).parameters
     }
     assert (rows["0.weight"], rows["4.weight"]) == (("adamw", "fp32"), ("adamw", "8-bit"))
-    assert optimizer._table.read(optimizer.param_groups)[0].options.split_rows == (24, 48)
+    assert optimizer._table.read(optimizer.param_groups)[0].split_rows == (24, 48)
     assert [g["param_names"] for g in optimizer.param_groups if g["lr"] == 0.5] == [["0.weight"]]
     assert re.search(r"\n1\.weight +muon ", str(surestep.describe(optimizer)))
 

@@ -5,6 +5,7 @@ import torch
 from torch.nn import Parameter
 
 import surestep
+from surestep.optimizers.saving import without_guard
 from tests.data.make_checkpoints import FOLDER, FORMATS, write_missing
 from tests.support import all_params, assert_identical
 
@@ -28,7 +29,7 @@ def test_it_loads_whole(record, fast_target):
     saved, again = record["state_dict"], resumed(record, fast_target).state_dict()
     assert_identical(again["state"], saved["state"])
     for group, saved_group in zip(again["param_groups"], saved["param_groups"], strict=True):
-        assert {key: group[key] for key in saved_group} == saved_group
+        assert {key: without_guard(group)[key] for key in saved_group} == without_guard(saved_group)
 
 
 def test_the_next_step_gives_the_recorded_weights(record, fast_target):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import surestep
+from surestep.optimizers.saving import without_guard
 from tests.data.make_checkpoints import FORMATS
 from tests.data.make_pickles import FOLDER
 from tests.support import all_params, assert_identical
@@ -20,14 +21,16 @@ def record(request):
 
 def test_it_has_its_state_and_its_options(record):
     optimizer = record["optimizer"]
-    assert_identical(optimizer.state_dict(), record["state_dict"])
+    now, then = optimizer.state_dict(), record["state_dict"]
+    assert_identical(now["state"], then["state"])
+    assert_identical(*([*map(without_guard, each["param_groups"])] for each in (now, then)))
     rows = surestep.describe(optimizer).parameters
     assert [(row.format, row.backend) for row in rows] == [
         (f, "portable") for f in record["formats"]
     ]
     settings = optimizer._table.read(optimizer.param_groups)
-    assert [each.options.seed for each in settings] == [3, 4]
-    assert (optimizer.max_grad_norm, settings[1].options.weight_rounding) == (50, "nearest")
+    assert [each.seed for each in settings] == [3, 4]
+    assert (optimizer.max_grad_norm, settings[1].weight_rounding) == (50, "nearest")
     record["lr"].fill_(0.5)
     assert [float(group["lr"]) for group in optimizer.state_dict()["param_groups"]] == [0.5, 0.5]
 
@@ -50,8 +53,9 @@ def test_the_next_step_gives_the_recorded_weights(record):
         is_half = expected.element_size() == 2
         tolerance = torch.finfo(expected.dtype).eps * (1 if is_half else 8)
         torch.testing.assert_close(param.detach(), expected, rtol=tolerance, atol=0)
-        # The weights' noise is the same as it was, so another seed or position would show.
-        assert not is_half or (param != expected).sum() <= max(1, 0.01 * expected.numel())
+        # Compensated weights round to nearest, so a misread residual would move many by a place.
+        if "weight_residual" in record["optimizer"].state[param]:
+            assert (param != expected).sum() <= max(1, 0.01 * expected.numel())
 
 
 def test_each_format_has_a_pickle():

@@ -41,10 +41,11 @@ def test_scalar_factors_are_gathered_and_equal_expressions_are_shared():
     assert sqrt(WEIGHT + 1) is sqrt(WEIGHT + 1)
 
 
-def test_adamw_takes_thirteen_operations_an_element_with_clipping_and_needs_no_guard():
-    program = tracing.trace(Adam(amsgrad=False, decoupled_weight_decay=True), 8)
+@pytest.mark.parametrize(("bits", "most"), [(16, 13), (8, 13 + 3)])
+def test_adamw_takes_thirteen_operations_an_element_and_three_to_protect_a_block(bits, most):
+    program = tracing.trace(Adam(amsgrad=False, decoupled_weight_decay=True), bits)
     found = tracing.nodes([program.weight, *program.slots])
-    assert sum(node.rate == Rate.ELEMENT and bool(node.args) for node in found) <= 13
+    assert sum(node.rate == Rate.ELEMENT and bool(node.args) for node in found) <= most
     assert tracing.REMAINING not in found
 
 

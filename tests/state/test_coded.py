@@ -260,14 +260,16 @@ def test_moving_to_another_device_and_back_moves_the_codes(trained, fast_target,
         lambda x: torch.add(torch.ones(3), 1, out=x),
         lambda x: setattr(x, "data", torch.ones(SHAPE, dtype=torch.uint8)),
         lambda x: x.numpy().fill(0),
-        lambda x: x.apply_(abs),
+        lambda x: torch.Tensor.apply_(x, abs),
+        lambda x: torch.utils.dlpack.to_dlpack(x),
         lambda x: setattr(other := torch.zeros(SHAPE), "data", x) or other.sum(),
     ],
 )
 def test_what_cannot_be_supported_raises_and_changes_nothing(trained, use):
     optimizer, state = trained
     before = state["exp_avg"].clone()
-    with pytest.raises((RuntimeError, ValueError), match=r"Use its \.clone|read-only"):
+    messages = r"Use its \.clone|read-only|Cannot access data pointer|incompatible tensor type"
+    with pytest.raises((RuntimeError, ValueError), match=messages):
         use(state["exp_avg"])
     assert_identical(state["exp_avg"], before)
     train(optimizer)
@@ -310,3 +312,39 @@ def test_the_live_state_can_be_saved_with_torch_save(trained):
     assert file.tell() < 3 * 67 * 65 + 2000
     file.seek(0)
     assert_identical(torch.load(file, weights_only=torch.__version__ >= "2.4"), state)
+
+
+def test_apply_edits_the_state(trained):
+    _, state = trained
+    expected = state["exp_avg"].abs()
+    assert_identical(state["exp_avg"].cpu().apply_(abs).clone(), expected)
+
+
+def scale_in_place(state, key, factor):
+    state[key].mul_(factor)
+
+
+def scale_by_replacing(state, key, factor):
+    state[key] = state[key] * factor
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("scale", [scale_in_place, scale_by_replacing])
+@pytest.mark.parametrize("factor", [0.98, 0.999])
+def test_a_small_edit_at_every_step_adds_up_and_resumes(bits, scale, factor):
+    # With these betas a step leaves the momentum as it is.
+    optimizer, resumed = (
+        surestep.Lion([Parameter(torch.zeros(128, 64))], betas=(0.9, 0), state_bits=bits)
+        for _ in range(2)
+    )
+    train(optimizer, steps=1)
+    optimizer.param_groups[0]["betas"] = (0.9, 1.0)
+    [state] = optimizer.state.values()
+    first = state["exp_avg"].clone()
+    for _ in range(30):
+        scale(state, "exp_avg", factor)
+        resumed.load_state_dict(optimizer.state_dict())
+        train(optimizer, resumed, steps=1)
+    share = (state["exp_avg"] * first).sum() / first.square().sum()
+    assert 1 - share.item() == pytest.approx(1 - factor**30, rel=0.2)
+    assert_identical(resumed.state_dict()["state"], optimizer.state_dict()["state"])

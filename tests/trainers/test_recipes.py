@@ -1,7 +1,6 @@
 """The recipes of docs/trainers.md, in the real trainers."""
 
 import ast
-import copy
 import math
 import pkgutil
 import re
@@ -196,7 +195,7 @@ IN_BACKWARD = {
     ),
 }
 NO_CLIPPING = {
-    TRAINER: ("=0.5", "=0"),
+    TRAINER: ("=0.5", "=0, logging_steps=2"),
     ACCELERATE: ("accelerator.clip_grad_norm_(model.parameters(), 0.5)", "pass"),
     LIGHTNING: ("=0.5", "=0"),
 }
@@ -208,12 +207,12 @@ def no_accumulation(recipe):
 
 def assert_refused_before_any_update(recipe, edits, match):
     model = new_model()
-    with pytest.raises(ValueError, match=match):
+    with pytest.raises((ValueError, RuntimeError), match=f"{match}.*No weight has been updated"):
         run(recipe, [IN_BACKWARD[recipe], *edits], model=model)
     assert_identical(model.state_dict(), new_model().state_dict())
 
 
-@pytest.mark.parametrize("recipe", [TRAINER, LIGHTNING], ids=str)
+@pytest.mark.parametrize("recipe", IN_BACKWARD, ids=str)
 def test_stepping_in_backward_refuses_the_trainers_clipping(recipe):
     assert_refused_before_any_update(recipe, [no_accumulation(recipe)], "trainer that clips")
 
@@ -226,36 +225,19 @@ def test_stepping_in_backward_refuses_the_trainers_accumulation_by_its_name(reci
 @pytest.mark.parametrize("recipe", IN_BACKWARD, ids=str)
 def test_stepping_in_backward_works_once_both_are_off(recipe):
     edits = [no_accumulation(recipe), NO_CLIPPING[recipe]]
-    result = run(recipe, [IN_BACKWARD[recipe], *edits])
-    assert set(result.gradient_norms) == {0}
-    assert_identical(result.weights, run(recipe, edits).weights)
+    result, plain = run(recipe, [IN_BACKWARD[recipe], *edits]), run(recipe, edits)
+    assert result.gradient_norms == pytest.approx(plain.gradient_norms, rel=1e-5)
+    assert_identical(result.weights, plain.weights)
+    if recipe is TRAINER:  # Whose logged norm comes from clipping to infinity.
+        logs = [each.names["trainer"].state.log_history for each in (result, plain)]
+        assert logs[0][0]["grad_norm"] == logs[1][0]["grad_norm"] > 0
 
 
-def test_accumulation_that_lightning_starts_later_is_refused_before_that_step():
+def test_accumulation_that_lightning_starts_later_is_refused_in_that_step():
     later = "callbacks=[lightning.pytorch.callbacks.GradientAccumulationScheduler({1: 2}), "
     edits = [no_accumulation(LIGHTNING), NO_CLIPPING[LIGHTNING], IN_BACKWARD[LIGHTNING]]
-    model = new_model()
-    with pytest.raises(ValueError, match="accumulate_grad_batches=1"):
-        run(LIGHTNING, [*edits, ("callbacks=[", later)], model=model)
-    saved = torch.load(LIGHTNING.first_checkpoint)["state_dict"]
-    assert_identical(model.state_dict(), {k.removeprefix("model."): v for k, v in saved.items()})
-
-
-def test_a_second_trainer_of_the_same_optimizer_is_checked_too():
-    second = (
-        "args.gradient_accumulation_steps = 2\n"
-        "ended = copy.deepcopy(model.state_dict())\n"
-        "with pytest.raises(ValueError, match='gradient_accumulation_steps=1'):\n"
-        "    Trainer(model, args, train_dataset=dataset, optimizers=(first, None)).train()\n"
-    )
-    edits = [
-        no_accumulation(TRAINER),
-        NO_CLIPPING[TRAINER],
-        IN_BACKWARD[TRAINER],
-        ("  # such as", f"\nfirst, args = trainer.optimizer.optimizer, copy.copy(args)\n{second}#"),
-    ]
-    result = run(TRAINER, edits, copy=copy, pytest=pytest)
-    assert_identical(result.weights, result.names["ended"])
+    with pytest.raises(RuntimeError, match=r"accumulate_grad_batches=1.*already been updated"):
+        run(LIGHTNING, [*edits, ("callbacks=[", later)])
 
 
 def test_accelerate_may_accumulate_if_the_loop_pauses():

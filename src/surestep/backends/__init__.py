@@ -9,6 +9,7 @@ import torch
 
 from surestep.backends import self_check
 from surestep.backends.contract import Kernel, UnavailableError, Variant
+from surestep.backends.lock import COMPILING
 
 NAMES = ("auto", "llvm", "numba", "triton", "portable")
 # "numba" is the CPU backend's first name. Programs compare what `describe` reports with it.
@@ -31,9 +32,10 @@ def choose(requested: str, variant: Variant, device: torch.device, addressable: 
 
     Raises UnavailableError if a backend was asked for by name and cannot serve, or if none can.
     """
-    choice = _choose(requested, variant, device, addressable)
-    if choice.kernel is None and device.type not in ("cpu", "meta"):
-        self_check.require_portable(variant, device)
+    with COMPILING:
+        choice = _choose(requested, variant, device, addressable)
+        if choice.kernel is None and device.type not in ("cpu", "meta"):
+            self_check.require_portable(variant, device)
     return choice
 
 

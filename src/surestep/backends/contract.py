@@ -11,7 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from surestep.rules import tracing
 from surestep.rules.declarations import GRAD_SCALE, ElementwiseRule, Rule
+from surestep.rules.expressions import Expr
 from surestep.rules.tracing import Program, trace
 from surestep.state.formats import Buffer, Format, SlotFormat
 from surestep.state.noise import LANE_STRIDE
@@ -61,6 +63,16 @@ class Variant:
         assert isinstance(self.rule, ElementwiseRule)
         assert isinstance(self.format, SlotFormat)
         return trace(self.rule, self.format.bits)
+
+    @cached_property
+    def noise_inputs(self) -> list[Expr]:
+        """The arguments of `noise.input_bits`. A weight that is scratch stays out."""
+        assert isinstance(self.format, SlotFormat)
+        has_noise = self.stochastic or self.format.compensated or self.format.bits <= 16
+        if self.only_copies or not has_noise:
+            return []
+        reads_weight = tracing.WEIGHT in tracing.nodes([self.program.weight])
+        return [tracing.GRADIENT, tracing.WEIGHT] if reads_weight else [tracing.GRADIENT]
 
     @cached_property
     def streams(self) -> dict[int, Buffer]:

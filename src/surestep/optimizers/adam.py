@@ -5,7 +5,9 @@ import inspect
 import torch
 from torch import Tensor
 
+from surestep.optimizers import foreign
 from surestep.optimizers.base import Params
+from surestep.optimizers.clipping import NormGroup
 from surestep.optimizers.elementwise import ElementwiseOptimizer
 from surestep.optimizers.options import Backend, Group, Options, WeightRounding
 from surestep.rules import adam
@@ -36,6 +38,8 @@ class Adam(ElementwiseOptimizer):
         backend: "auto" picks the fastest for each tensor. A named backend raises if it cannot run.
         max_grad_norm: Clip the gradients to this global norm inside the step, and skip a step
             whose norm is not finite. See `grad_norm` and `skipped_steps`.
+        grad_norm_group: The process group over which that norm is summed, if its ranks hold
+            different parts of the model, as pipeline stages do.
         compact_checkpoints: Save 8-bit and 4-bit state as it is stored. torch cannot load that.
 
     Example:
@@ -49,7 +53,6 @@ class Adam(ElementwiseOptimizer):
     """
 
     _rule_type = adam.Adam
-    _telltale_keys = frozenset(["amsgrad"])
     _doctor_variants = ({"amsgrad": True},)
     _decouples = False
     """What a group without the key `decoupled_weight_decay` does."""
@@ -74,6 +77,7 @@ class Adam(ElementwiseOptimizer):
         seed: int = 0,
         backend: Backend = "auto",
         max_grad_norm: float | Tensor | None = None,
+        grad_norm_group: NormGroup = None,
         compact_checkpoints: bool = False,
     ) -> None:
         defaults = {
@@ -93,7 +97,7 @@ class Adam(ElementwiseOptimizer):
         if not _TORCH_HAS_DECOUPLED and decoupled_weight_decay == self._decouples:
             del defaults[_DECOUPLED]
         options = Options(backend, state_bits, weight_rounding, seed, compact_checkpoints)
-        super().__init__(params, defaults, options, max_grad_norm)
+        super().__init__(params, defaults, options, max_grad_norm, grad_norm_group)
 
     def _flags(self, group: Group) -> tuple[bool, ...]:
         return bool(group["amsgrad"]), bool(group.get(_DECOUPLED, self._decouples))
@@ -101,8 +105,14 @@ class Adam(ElementwiseOptimizer):
     def _loaded_group(self, saved: Group, live: Group) -> Group:
         if "k_init" in saved:
             raise ValueError("it is MicroAdam's. Load it into surestep.MicroAdam.")
+        if "amsgrad" not in saved:
+            raise ValueError(
+                "a group lacks 'amsgrad', so it is another optimizer's, such as RAdam's. If it is "
+                "plain Adam's after all, add amsgrad=False to its groups."
+            )
         kept = {_DECOUPLED: live[_DECOUPLED]} if _DECOUPLED in live else {}
-        return kept | super()._loaded_group(saved, live)
+        needs_key = foreign.is_timms(saved) and not live.get(_DECOUPLED, self._decouples)
+        return kept | super()._loaded_group(saved, live) | ({_DECOUPLED: True} if needs_key else {})
 
 
 class AdamW(Adam):
@@ -141,6 +151,7 @@ class AdamW(Adam):
         seed: int = 0,
         backend: Backend = "auto",
         max_grad_norm: float | Tensor | None = None,
+        grad_norm_group: NormGroup = None,
         compact_checkpoints: bool = False,
     ) -> None:
         super().__init__(
@@ -161,6 +172,7 @@ class AdamW(Adam):
             seed=seed,
             backend=backend,
             max_grad_norm=max_grad_norm,
+            grad_norm_group=grad_norm_group,
             compact_checkpoints=compact_checkpoints,
         )
 

@@ -1,10 +1,10 @@
 """All that surestep's optimizers share: groups, the step, copying, saving and loading."""
 
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
-from itertools import chain, compress, islice, repeat
-from operator import attrgetter
+from itertools import chain, repeat
 from typing import Any, ClassVar, overload
 
 import torch
@@ -13,13 +13,16 @@ from torch.optim import Optimizer
 
 from surestep._torch_private import hidden_from_dynamo, is_called_by_zero
 from surestep.backends.contract import Hyper
-from surestep.optimizers import foreign, hazards, hyperparameters, loading, saving, wrappers
-from surestep.optimizers.clipping import Clipper, Limit
-from surestep.optimizers.group_table import GroupTable, Settings
+from surestep.optimizers import foreign, hazards, hyperparameters, loading, record, saving, wrappers
+from surestep.optimizers.clipping import Clipper, Limit, NormGroup
+from surestep.optimizers.copies import Copies
+from surestep.optimizers.group_table import GroupTable
+from surestep.optimizers.names import names_in
 from surestep.optimizers.options import Group, Options
 from surestep.optimizers.plain import plain_values
 from surestep.optimizers.saving import StateDict
 from surestep.optimizers.tensor_links import TensorLinks
+from surestep.planning import interrupts
 from surestep.planning.parameters import Request, warn_of_lost_sharing
 from surestep.planning.planner import Planner
 from surestep.planning.shards import local
@@ -30,11 +33,20 @@ from surestep.state.keeper import Entry, Keeper
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 
-_options_of: Callable[[Settings], Options] = attrgetter("options")
-
 
 def all_params(groups: list[Group]) -> list[Tensor]:
     return list(chain.from_iterable([group["params"] for group in groups]))
+
+
+def labels(groups: list[Group]) -> list[str]:
+    """Return what messages call each parameter."""
+    found = []
+    for g, group in enumerate(groups):
+        if (names := names_in(group)) is not None:
+            found += [f"parameter '{name}'" for name in names]
+        else:
+            found += [f"parameter {i} of group {g}" for i in range(len(group["params"]))]
+    return found
 
 
 class FusedOptimizer(Optimizer):
@@ -42,8 +54,6 @@ class FusedOptimizer(Optimizer):
 
     _rule_type: ClassVar[type[Rule]]
     _keeper: ClassVar[Keeper]
-    _telltale_keys: ClassVar[frozenset[str]] = frozenset()
-    """Group keys without which a checkpoint that has more state is taken for a relative's."""
     _options_type: ClassVar[type[Options]] = Options
     _takes_model: ClassVar[bool] = False
     """Whether the constructor's first argument is a model, and not its parameters."""
@@ -68,24 +78,32 @@ class FusedOptimizer(Optimizer):
         """Return the group that a checkpoint's group becomes, or raise ValueError."""
         raise NotImplementedError
 
-    def __init__(self, params: Params, defaults: Group, options: Options, limit: Limit) -> None:
+    def __init__(
+        self,
+        params: Params,
+        defaults: Group,
+        options: Options,
+        limit: Limit,
+        norm_group: NormGroup = None,
+    ) -> None:
         self._start(options, is_called_by_zero())
         defaults = plain_values(defaults, defaults)
         self._check_group(defaults, options)
         self._links.detach_values(defaults)
         self._clipper.set_limit(limit, [])
+        self._clipper.set_group(norm_group)
         super().__init__(params, defaults)
 
     def _start(self, default: Options, under_zero: bool) -> None:
         # These are changed in place and never rebound, since Lightning steps through a proxy.
         self._table = GroupTable(default)
-        self._links = TensorLinks(self._rule_type.hyperparameters)
+        self._links = TensorLinks(self._rule_type.hyperparameters, self._table.groups)
         self._reader = hyperparameters.Reader(self._rule_type)
         self._planner = Planner(self._keeper, self._has_matrices)
         self._clipper = Clipper(under_zero)
         self._in_backward: list[hazards.Hooks] = []
         """The handle of `step_in_backward`, while that is on."""
-        self._load = loading.Progress()
+        self._copies = Copies()
 
     @property
     def max_grad_norm(self) -> Limit:
@@ -97,6 +115,15 @@ class FusedOptimizer(Optimizer):
         if limit is not None and self._in_backward:
             raise ValueError(hazards.CLIPPING)
         self._clipper.set_limit(limit, all_params(self.param_groups))
+
+    @property
+    def grad_norm_group(self) -> NormGroup:
+        """The process group over which `max_grad_norm` sums the norm, or None. It may be set."""
+        return getattr(self._clipper.ranks, "group", None)
+
+    @grad_norm_group.setter
+    def grad_norm_group(self, group: NormGroup) -> None:
+        self._clipper.set_group(group)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -161,52 +188,60 @@ class FusedOptimizer(Optimizer):
         groups, params, clipper = self.param_groups, all_params(self.param_groups), self._clipper
         with torch.no_grad():
             clipper.check(groups, params)
+            clipper.check_ranks(params)
             settings, hyper, structures = self._read_groups()
-            for hooks in self._in_backward:
-                hooks._finish_step(params, hyper.values)
+            grads = self._in_backward[0]._finish_step(params, hyper) if self._in_backward else None
             self._planner.step(
                 params,
                 self.state,
                 hyper,
                 [*(len(group["params"]) for group in groups), *settings, *structures],
-                lambda chosen: self._requests(groups, settings, chosen),
-                None if clipper.limit is None else clipper.scale,
+                partial(self._step_requests, groups, settings),
+                None if clipper.limit is None else partial(clipper.scale, self._not_finite),
+                grads=grads,
             )
 
-    def _read_groups(self) -> tuple[list[Settings], Hyper, list[Hashable]]:
+    def _not_finite(self) -> list[str]:
+        """Name the parameters whose gradients are not finite on this rank."""
+        groups = self.param_groups
+        grads = zip(labels(groups), (param.grad for param in all_params(groups)))
+        return [label for label, g in grads if g is not None and not local(g).isfinite().all()]
+
+    def _read_groups(self) -> tuple[list[Options], Hyper, list[Hashable]]:
         """Check and return what the groups ask of a step that starts now."""
-        self._load.require_finished()
+        self._copies.require_unwritten()
         groups = self.param_groups
         settings = self._table.read(groups)
         self._links.propagate()
         hyper = self._reader.read(groups)
-        return settings, hyper, list(map(self._structure, groups, map(_options_of, settings)))
+        return settings, hyper, list(map(self._structure, groups, settings))
 
     @hidden_from_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients as torch does."""
         if set_to_none:
             super().zero_grad()
-            return
-        # With `fused` or `foreach` torch zeroes a list in one call, which fails on a mix of meshes.
-        for param in all_params(self.param_groups):
-            if (grad := param.grad) is not None:
-                (grad.requires_grad_(False) if grad.is_leaf else grad.detach_()).zero_()
+        else:
+            # With `fused` or `foreach` torch zeroes a list at once, which fails on mixed meshes.
+            for param in all_params(self.param_groups):
+                if (grad := param.grad) is not None:
+                    (grad.requires_grad_(False) if grad.is_leaf else grad.detach_()).zero_()
+        for hooks in self._in_backward:
+            hooks._after_zero_grad()
+
+    def _step_requests(
+        self, groups: list[Group], settings: list[Options], chosen: Iterable[bool] | None = None
+    ) -> list[Request]:
+        _refuse_duplicates(all_params(groups))
+        return self._requests(groups, settings, chosen)
 
     def _requests(
-        self, groups: list[Group], settings: list[Settings], chosen: Iterable[bool] | None = None
+        self, groups: list[Group], settings: list[Options], chosen: Iterable[bool] | None = None
     ) -> list[Request]:
         """Describe the chosen parameters, or all of them."""
-        _refuse_duplicates(all_params(groups))
-        requests, flags = [], iter(chosen or repeat(True))
-        for g, (group, (options, start)) in enumerate(zip(groups, settings)):
-            params, names, rule = (
-                group["params"],
-                group.get("param_names", ()),
-                self._rule(group, options),
-            )
-            # An engine such as DeepSpeed replaces the parameters, and leaves their names.
-            is_named = len(names) == len(params)
+        requests, members = [], zip(labels(groups), chosen or repeat(True))
+        for g, (group, options) in enumerate(zip(groups, settings)):
+            rule = self._rule(group, options)
             how = (
                 options.backend,
                 options.weight_rounding,
@@ -214,24 +249,28 @@ class FusedOptimizer(Optimizer):
                 options.compact_checkpoints,
             )
             formats: dict[tuple[torch.dtype, int], Format] = {}
-            for i, param in compress(enumerate(params), list(islice(flags, len(params)))):
-                label = f"parameter '{names[i]}'" if is_named else f"parameter {i} of group {g}"
+            for param, (label, is_chosen) in zip(group["params"], members):
+                if not is_chosen:
+                    continue
                 if (form := formats.get(kind := (param.dtype, param.numel()))) is None:
                     form = formats[kind] = self._format(param, rule, group, options)
-                requests.append(Request(param, label, g, start + i, rule, form, *how))
+                requests.append(Request(param, label, g, rule, form, *how))
         return requests
 
     @hidden_from_dynamo
     def state_dict(self) -> StateDict:
         """Return the state as torch does, in a form that does not depend on the backend."""
-        self._load.require_finished()
         settings = self._table.read(self.param_groups)
         self._links.propagate()
 
         def to_saved_form(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
             with torch.no_grad():
                 requests = self._requests(self.param_groups, settings)
-                return saving.save(state_dict, requests, self._keeper)
+                saved = saving.save(state_dict, requests, self._keeper, self._copies)
+            shapes = saving.packed_shapes(saved, requests)
+            if not self._clipper.under_zero:  # Which counts the ids, and saves groups of its own.
+                saving.add_guards(saved)
+            return record.attached(saved, settings, self._clipper.limit, shapes)
 
         # As the first hook, so that the user's hooks see the saved form.
         with self.register_state_dict_post_hook(to_saved_form, prepend=True):
@@ -241,65 +280,75 @@ class FusedOptimizer(Optimizer):
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a checkpoint, or refuse it and change nothing.
 
-        Hyperparameters come from the checkpoint. `backend`, `state_bits`, `weight_rounding` and
-        `seed` stay as they are, and the state is converted to suit them. The checkpoint may be in
-        torch's form or the compact one, or be from bitsandbytes or torchao.
+        Hyperparameters come from the checkpoint. The options and `max_grad_norm` stay as they are,
+        and the state is converted to suit them. The checkpoint may be in torch's form or the
+        compact one, or be from bitsandbytes or torchao. Where both sides have names, those decide
+        which parameter gets which state.
         """
         if not isinstance(state_dict, dict):
             raise loading.refusal(f"it is a {type(state_dict).__name__}, not a dict.")
+        recorded, commit = record.Record(state_dict), ExitStack()
         old_groups: list[Group] = []
-        settings: list[Settings] = []
-        entries: list[tuple[Request, Entry]] = []
+        settings: list[Options] = []
+        state: dict[Tensor, Entry] = {}
 
         # torch would cast the state to the weights' dtypes. So it is taken out after the user's
-        # pre-hooks, and put in before their post-hooks, when the old state has been freed.
+        # pre-hooks, and put in before their post-hooks.
         def take_out(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
             old_groups.extend(self.param_groups)
             settings.extend(self._table.read(old_groups))
-            groups = self._checked_groups(state_dict, settings)
-            live = [{**new, **_members(old)} for new, old in zip(groups, old_groups)]
-            is_ours = all(self._telltale_keys <= g.keys() for g in state_dict["param_groups"])
+            saved = loading.matched_groups(state_dict, old_groups)
+            groups = self._checked_groups(state_dict["state"], [*saved.values()], settings)
+            try:
+                changes = recorded.compare([*saved], settings, self._clipper.limit)
+            except ValueError as error:
+                raise loading.refusal(str(error)) from None
+            live = [new | _members(old) for new, old in zip(groups, old_groups)]
             with torch.no_grad():
                 requests = self._requests(live, settings)
-                found, others = loading.checked_entries(
-                    state_dict, groups, requests, self._keeper, is_ours
+                entries, others = loading.checked_entries(
+                    state_dict, groups, requests, self._keeper, recorded.shapes
                 )
-            entries.extend(found)
+                for request, entry in entries:
+                    state[request.param] = loading.live_entry(request, entry, self._keeper)
+            record.warn_of_changes(changes)
             for request in requests:
                 entry = self.state.get(request.param, {})
                 warn_of_lost_sharing(request.label, entry, self._keeper.keys)
-            self._load.is_finished = False
+            # All that can fail or take long is done, and nothing has changed yet.
+            commit.enter_context(interrupts.Hold())
             return {**state_dict, "state": others, "param_groups": groups}
 
         def put_in(optimizer: Optimizer) -> None:
-            for group, (options, start) in zip(self.param_groups, settings):
-                self._table.add(group, options, start)
+            self.state.update(state)
             with torch.no_grad():
+                for group, options in zip(self.param_groups, settings):
+                    self._table.add(group, options)
                 self._links.follow_load(old_groups, self.param_groups)
-                for request, entry in entries:
-                    self.state[request.param] = loading.live_entry(request, entry, self._keeper)
-            self._load.is_finished = True
+            self._copies.forget()
             for hooks in self._in_backward:
                 hooks._abandon_step()
+            commit.close()
 
         with (
             self.register_load_state_dict_pre_hook(take_out),
             self.register_load_state_dict_post_hook(put_in, prepend=True),
+            commit,
         ):
             super().load_state_dict(state_dict)
 
-    def _checked_groups(self, state_dict: StateDict, settings: list[Settings]) -> list[Group]:
-        loading.check_structure(state_dict, self.param_groups)
+    def _checked_groups(
+        self, state: dict[Any, Any], saved_groups: list[Group], settings: list[Options]
+    ) -> list[Group]:
         groups, needed = [], {each.key for each in self._rule_type.hyperparameters}
-        is_bitsandbytes = foreign.is_bitsandbytes(state_dict["state"], state_dict["param_groups"])
-        for saved, live, (options, _) in zip(
-            state_dict["param_groups"], self.param_groups, settings
-        ):
+        is_bitsandbytes = foreign.is_bitsandbytes(state, saved_groups)
+        for saved, live, options in zip(saved_groups, self.param_groups, settings):
             try:
                 loading.check_values(saved, self.defaults)
                 if is_bitsandbytes:
                     saved = foreign.bitsandbytes_group(saved, self._rule_type)
                     loading.check_values(saved, self.defaults)
+                foreign.refuse_other_rules(saved, live)
                 group = self._loaded_group(saved, live)
                 if missing := needed - saved.keys():
                     raise ValueError(
@@ -315,20 +364,20 @@ class FusedOptimizer(Optimizer):
             options.remove_from(group)
             if group.pop(compact.VERSION_KEY, None) and "fused" in live:
                 group["fused"] = live["fused"]
+            if "param_names" in live:
+                group["param_names"] = live["param_names"]
             self._links.detach_values(group)
             groups.append(group)
         return groups
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain data only, so that a pickle does not depend on the names of private classes.
-        self._load.require_finished()
         settings = self._table.read(self.param_groups)
         extra = {
-            "options": list(map(asdict, [self._table.default, *map(_options_of, settings)])),
-            "starts": [each.start for each in settings],
-            "unlisted": [(g, asdict(o), n) for g, o, n in self._table.unlisted(self.param_groups)],
+            "options": list(map(asdict, [self._table.default, *settings])),
+            "unlisted": [(g, asdict(o)) for g, o in self._table.unlisted(self.param_groups)],
             "links": self._links.export(),
-            "clipping": dict(vars(self._clipper), skipped=self._clipper.skipped.clone()),
+            "clipping": self._clipper.export(),
         }
         return {**super().__getstate__(), "surestep": extra}
 
@@ -341,9 +390,9 @@ class FusedOptimizer(Optimizer):
         default, *options = (self._options_type(**fields) for fields in extra["options"])
         self._start(default, under_zero=False)
         vars(self._clipper).update(extra.get("clipping", {}))
-        for group, fields, start in extra.get("unlisted", ()):
-            self._table.add(group, self._options_type(**fields), start)
-        for arguments in zip(self.param_groups, options, extra.get("starts", repeat(None))):
+        for group, fields, *_ in extra.get("unlisted", ()):  # 0.2.0 has a third item.
+            self._table.add(group, self._options_type(**fields))
+        for arguments in zip(self.param_groups, options):
             self._table.add(*arguments)
         self._links.restore(extra["links"])
         for param, entry in self.state.items():

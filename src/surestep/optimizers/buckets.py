@@ -1,14 +1,19 @@
 """Gradients that wait to be applied together, since a launch for each would cost too much."""
 
-from collections.abc import Iterator, Sequence
+import ctypes
+import io
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import compress
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
 
+from surestep._torch_private import norms
+from surestep.optimizers.spent import Receipt, SpentGradient, receipt_of
 from surestep.planning import shards
 
 _SHARE = 48
@@ -16,17 +21,16 @@ _SHARE = 48
 _SMALLEST, _LARGEST = 2**22, 2**28
 _ADAPTER, _SMALLEST_FOR_ADAPTERS = 2**18, 2**24
 """Tensors this small on average are adapters, whose gradients are little beside a frozen model."""
+_WORTH_RETURNING = 2**18
 
 
 def capacity(params: list[Tensor]) -> int:
     """Return the bytes of gradients at which a bucket is full."""
-    sizes = [_nbytes(param) for param in params if param.requires_grad]
+    sizes = [
+        shards.local(param).numel() * param.itemsize for param in params if param.requires_grad
+    ]
     least = _SMALLEST_FOR_ADAPTERS if sum(sizes) <= _ADAPTER * len(sizes) else _SMALLEST
     return min(max(sum(sizes) // _SHARE, least), _LARGEST)
-
-
-def _nbytes(tensor: Tensor) -> int:
-    return shards.local(tensor).numel() * tensor.itemsize  # A sparse tensor has no `nbytes`.
 
 
 def current_stream(device: torch.device) -> Any:
@@ -35,41 +39,108 @@ def current_stream(device: torch.device) -> Any:
     return getattr(torch, device.type).current_stream(device) if has_streams else None
 
 
-@dataclass
+@dataclass(slots=True)
+class Taken:
+    param: Tensor
+    receipt: Receipt
+    part: Tensor | None
+    """This rank's part of the gradient, unless the bucket is parked."""
+    wrap: Callable[[Any], Tensor]
+    """Makes the whole gradient from that part."""
+
+    @property
+    def is_in_place(self) -> bool:
+        """Say whether the loop has left `.grad` as it was when the gradient had been taken."""
+        return receipt_of(self.param.grad) is self.receipt and not self.receipt.is_zeroed
+
+
+@dataclass(eq=False)
 class Bucket:
     """Gradients that have arrived on one stream, and have been taken from their parameters."""
 
+    device: torch.device
     stream: Any
-    params: list[Tensor] = field(default_factory=list)
-    grads: list[Tensor] = field(default_factory=list)
+    members: list[Taken] = field(default_factory=list)
     nbytes: int = 0
+    file: IO[bytes] | None = None
+    """Where the gradients are while the bucket is parked."""
 
-    def take(self, param: Tensor, grad: Tensor) -> None:
-        self.params.append(param)
-        self.grads.append(grad)
-        self.nbytes += _nbytes(grad)
-        param.grad = None
+    def take(self, param: Tensor, grad: Tensor, receipt: Receipt) -> Taken:
+        part, wrap = shards.local(grad), shards.wrapper_of(grad)
+        param.grad = wrap(SpentGradient(receipt, part))
+        self.members.append(taken := Taken(param, receipt, part, wrap))
+        self.nbytes += part.numel() * part.itemsize
         # FSDP2 may have allocated it on another stream, and counts on `.grad` to keep it.
-        if (
-            self.stream is not None
-            and type(part := shards.local(grad)) is Tensor
-            and not part.is_sparse
-        ):
+        if self.stream is not None and type(part) is Tensor:
             part.record_stream(self.stream)
+        return taken
+
+    def measure(self) -> Tensor:
+        """Give each receipt its norm. Return whether any of them is not finite."""
+        if fresh := [each.receipt for each in self.members if each.receipt.norm is None]:
+            for receipt, norm in zip(fresh, norms([receipt.grad for receipt in fresh])):
+                receipt.grad, receipt.norm = None, norm
+        found: Any = [each.receipt.norm for each in self.members]
+        return ~torch.stack(found).isfinite().all()
+
+    def park(self) -> None:
+        """Move the gradients to the host's memory, or from there to a temporary file."""
+        plain = [each for each in self.members if type(each.part) is Tensor]
+        with self.on_its_stream():
+            self.measure()
+            try:
+                file = tempfile.TemporaryFile() if self.device.type == "cpu" else io.BytesIO()  # noqa: SIM115
+                torch.save([each.part for each in plain], file)
+            except (OSError, RuntimeError) as error:
+                raise RuntimeError(
+                    "step_in_backward could not set the first step's gradients aside. It needs "
+                    "room for them in the host's memory, or for a model on the CPU in the folder "
+                    "that TMPDIR names. No weight has been updated."
+                ) from error
+        for each in plain:
+            each.part = None
+        self.file = file
+        self.return_free_memory()
+
+    def unpark(self) -> None:
+        if self.file is not None:
+            self.file.seek(0)
+            parts = torch.load(self.file, weights_only=True)
+            for each, part in zip([each for each in self.members if each.part is None], parts):
+                each.part = part
+            self.file.close()
+            self.file = None
 
     def drop(self, params: Sequence[Tensor]) -> None:
-        """Let go of the gradients of parameters that have been updated."""
+        """Let go of these parameters' gradients."""
         done = set(map(id, params))
-        left = [id(param) not in done for param in self.params]
-        self.params, self.grads = (
-            list(compress(self.params, left)),
-            list(compress(self.grads, left)),
-        )
+        for each in self.members:
+            if id(each.param) in done:
+                each.part = None
+        self.members = [each for each in self.members if id(each.param) not in done]
+
+    def discard(self) -> None:
+        if self.file is not None:
+            self.file.close()
+        self.members, self.file = [], None
 
     def give_back(self) -> None:
-        for param, grad in zip(self.params, self.grads):
-            if param.grad is None:
-                param.grad = grad
+        """Put the gradients back, except those that the loop has cleared since."""
+        self.unpark()
+        for each in self.members:
+            if each.is_in_place:
+                each.param.grad = each.wrap(each.part)
+        self.members = []
+
+    def return_free_memory(self) -> None:
+        """Let glibc give freed gradients back to the system.
+
+        New state lands between them in the heap. The gaps are a little too small for the next
+        gradient, and would stay resident: a byte more for each parameter.
+        """
+        is_worth_it = self.device.type == "cpu" and self.nbytes >= _WORTH_RETURNING
+        if is_worth_it and sys.platform == "linux":
+            getattr(ctypes.CDLL(None), "malloc_trim", bool)(ctypes.c_size_t(0))
 
     @contextmanager
     def on_its_stream(self) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """`max_grad_norm`: from the gradients' norm to the factor that the kernels apply."""
 
+import warnings
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -7,11 +9,18 @@ import torch
 from torch import Tensor
 
 from surestep._torch_private import is_called_by_deepspeed, is_fsdp1_shard
+from surestep.backends.contract import widest_float
 from surestep.optimizers.options import Group
+from surestep.planning import shards
+from surestep.planning.polling import Poll
 
 Limit = float | Tensor | None
 
-_KEY = "max_grad_norm"
+NormGroup = Any
+"""A process group, a device mesh of one dimension, or None. Some builds of torch have neither."""
+
+_PATIENCE = 10
+"""A GradScaler's first steps never get here, and bad batches seldom come ten in a row."""
 _GUARD = 1e-6
 """Added to the norm before dividing by it, as `clip_grad_norm_` does."""
 
@@ -26,13 +35,63 @@ def _check_limit(limit: Limit) -> None:
         )
 
 
+class _Ranks:
+    """A process group. A copy shares it, and a pickle holds only the list of its ranks."""
+
+    def __init__(self, group: NormGroup) -> None:
+        distributed = torch.distributed
+        is_flat_mesh = getattr(group, "ndim", None) == 1 and hasattr(group, "get_group")
+        self.group = group.get_group() if is_flat_mesh else group
+        if not (distributed.is_available() and isinstance(self.group, distributed.ProcessGroup)):
+            raise ValueError(
+                f"Invalid grad_norm_group: {group!r}. Use a process group that this rank is in, "
+                "such as mesh['pp'].get_group(), or None."
+            )
+        self.ranks = distributed.get_process_group_ranks(self.group)
+        self._apart: set[Any] = set()
+
+    def __deepcopy__(self, memo: object) -> "_Ranks":
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[list[int]]]:
+        return list, (self.ranks,)
+
+    def check(self, params: list[Tensor]) -> None:
+        for mesh in set(shards.meshes(params)) - self._apart:
+            if len(shared := set(mesh.mesh.flatten().tolist()) & {*self.ranks}) > 1:
+                raise ValueError(
+                    f"grad_norm_group has the ranks {sorted(shared)}, over which some parameters "
+                    "are sharded or replicated, so their gradients would count more than once. "
+                    "Pass only the group across pipeline stages, such as mesh['pp'].get_group()."
+                )
+            self._apart.add(mesh)
+
+    def combine(self, norm: Tensor) -> Tensor:
+        """Return the norm over all the ranks, from this rank's."""
+        needs_gpu = norm.is_cpu and torch.distributed.get_backend(self.group) == "nccl"
+        squares = norm.to("cuda" if needs_gpu else norm.device, widest_float(norm.device)).square()
+        torch.distributed.all_reduce(squares, group=self.group)
+        return squares.sqrt().to(norm)
+
+
 class Clipper:
     def __init__(self, under_zero: bool) -> None:
         self.under_zero = under_zero
         """Whether the optimizer is one rank's part of a ZeroRedundancyOptimizer."""
         self.limit: Limit = None
+        self.ranks: _Ranks | list[int] | None = None
+        """A list after unpickling, until the group is set again."""
         self.norm: Tensor | None = None
         self.skipped = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._poll, self._in_a_row = Poll(), 0
+
+    def export(self) -> dict[str, Any]:
+        """Return the attributes that a copy or a pickle has."""
+        public = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        return public | {"skipped": self.skipped.clone()}
+
+    def set_group(self, group: NormGroup) -> None:
+        self.ranks = None if group is None else _Ranks(group)
 
     def set_limit(self, limit: Limit, params: list[Tensor]) -> None:
         if limit is None:
@@ -44,17 +103,27 @@ class Clipper:
 
     def check(self, groups: list[Group], params: list[Tensor]) -> None:
         """Raise unless these groups and parameters can be clipped as asked."""
-        for group in groups:
+        for key, value in (("max_grad_norm", self.limit), ("grad_norm_group", self.ranks)):
             # ZeRO copies each of its keywords into the groups, even one that is None.
-            if _KEY in group and not (group[_KEY] is None and self.limit is None):
+            if any(key in g and not (g[key] is None and value is None) for g in groups):
                 raise ValueError(
-                    "max_grad_norm cannot be set in a parameter group, since the norm is over all "
-                    "groups. Pass it to the constructor, or set optimizer.max_grad_norm."
+                    f"{key} cannot be set in a parameter group, since the norm is over all "
+                    f"groups. Pass it to the constructor, or set optimizer.{key}."
                 )
         if self.limit is not None:
             self._check_view(params)
             if isinstance(self.limit, Tensor) and self.limit.is_cpu:
                 _check_limit(self.limit)
+
+    def check_ranks(self, params: list[Tensor]) -> None:
+        """Raise unless a step can share its norm as asked."""
+        if self.limit is not None and isinstance(self.ranks, list):
+            raise RuntimeError(
+                f"This optimizer was pickled with a grad_norm_group of the ranks {self.ranks}, and "
+                "a pickle cannot hold a process group. Set optimizer.grad_norm_group again."
+            )
+        if self.limit is not None and isinstance(self.ranks, _Ranks):
+            self.ranks.check(params)
 
     def _check_view(self, params: list[Tensor]) -> None:
         if self.under_zero:
@@ -76,9 +145,14 @@ class Clipper:
                 "before step(). Under FSDP2 (fully_shard) it works."
             )
 
-    def scale(self, norm: Tensor) -> Tensor:
-        """Record a step's norm. Return the gradients' factor, or NaN to skip the step."""
+    def scale(self, suspects: Callable[[], list[str]], norm: Tensor) -> Tensor:
+        """Record a step's norm. Return the gradients' factor, or NaN to skip the step.
+
+        `suspects` names the parameters whose gradients are not finite.
+        """
         assert self.limit is not None
+        if isinstance(self.ranks, _Ranks):
+            norm = self.ranks.combine(norm)
         limit = self.limit
         if isinstance(limit, Tensor):
             limit = limit.item() if limit.is_cpu else limit.to(norm).reshape(())
@@ -89,4 +163,20 @@ class Clipper:
                 self.skipped = self.skipped.to(norm.device, copy=True)
         # In place, so that the replays of a CUDA graph count too.
         self.skipped += is_broken
+        for was_skipped in self._poll.exchange(is_broken):
+            self._in_a_row = self._in_a_row + 1 if was_skipped else 0
+            if self._in_a_row == _PATIENCE:
+                _warn_of_skipping(suspects())
         return (limit / (norm + _GUARD)).clamp(max=1).masked_fill(is_broken, torch.nan)
+
+
+def _warn_of_skipping(suspects: list[str]) -> None:
+    cause = "All gradients here are finite now, so look on the other ranks, or for huge values"
+    if suspects:
+        others = f", nor are those of {len(suspects) - 1} more" if suspects[1:] else ""
+        cause = f"The gradient of {suspects[0]} is not finite{others}"
+    warnings.warn(
+        f"max_grad_norm has skipped {_PATIENCE} steps in a row, so nothing is training. {cause}. "
+        "torch.autograd.detect_anomaly() shows where a NaN starts.",
+        stacklevel=2,
+    )

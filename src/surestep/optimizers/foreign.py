@@ -1,4 +1,4 @@
-"""Read the checkpoints of bitsandbytes and torchao, without importing either.
+"""Tell other libraries' checkpoints apart, and read those of bitsandbytes and torchao.
 
 The formats are those of bitsandbytes 0.50 (`optim/optimizer.py`) and torchao 0.18 (`optim/`).
 """
@@ -34,6 +34,32 @@ _UNSUPPORTED = {
     "gnorm_vec": "uses percentile_clipping",
     "max1": "uses block_wise=False",
 }
+
+_OTHER_RULES: dict[str, Any] = {
+    "caution": False,
+    "corrected_weight_decay": False,
+    "clipping_threshold": None,
+    "bias_correction": True,
+    "correct_bias": True,
+    **dict.fromkeys(("trust_coeff", "trust_coefficient", "wd_ratio", "clip_exp"), ...),
+}
+"""Group keys of timm, DeepSpeed and others that change a rule, with any value that does not."""
+
+
+def refuse_other_rules(saved: Group, live: Group) -> None:
+    """Raise ValueError if a saved group has such a key, unless the live one has it too."""
+    for key in _OTHER_RULES.keys() & saved.keys() - live.keys():
+        value, harmless = saved[key], _OTHER_RULES[key]
+        if not (isinstance(value, bool | int | None) and value == harmless):
+            raise ValueError(
+                f"a group has {key}={value!r}, so it is from a rule that surestep lacks. To go on "
+                "with this optimizer's rule all the same, delete that key from its groups."
+            )
+
+
+def is_timms(saved: Group) -> bool:
+    """Say whether a group is from timm's own AdamW, SGDW or Lion, which all decouple the decay."""
+    return "corrected_weight_decay" in saved
 
 
 class UnconvertibleError(StateError):

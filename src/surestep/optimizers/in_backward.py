@@ -1,85 +1,37 @@
 """Update parameters during the backward pass, so that gradients never exist all at once."""
 
-import ctypes
-import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from surestep._torch_private import after_backward, backward_pass, hidden_from_dynamo
-from surestep.optimizers import buckets, hazards
+from surestep.backends.contract import Hyper
+from surestep.optimizers import hazards, spent
 from surestep.optimizers.base import FusedOptimizer, all_params, require_ours
-from surestep.planning import interrupts, shards
-from surestep.planning.parameters import Request
+from surestep.optimizers.rounds import Round
+from surestep.planning import interrupts
 from surestep.planning.planner import Planner
+from surestep.planning.polling import Poll
 
-_WORTH_RETURNING = 2**18
-
-
-def _return_free_memory() -> None:
-    """Let glibc give freed gradients back to the system.
-
-    New state lands between them in the heap. The gaps are a little too small for the next
-    gradient, and would stay resident: a byte more for each parameter.
-    """
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(ctypes.c_size_t(0))
-
-
-class _Round:
-    """One step: what it reads from the groups, once, and the gradients that it has taken."""
-
-    def __init__(self, optimizer: FusedOptimizer) -> None:
-        self._optimizer: FusedOptimizer = weakref.proxy(optimizer)
-        groups = optimizer.param_groups
-        self._settings, self.hyper, structures = optimizer._read_groups()
-        places = [
-            (p, g, i) for g, group in enumerate(groups) for i, p in enumerate(group["params"])
-        ]
-        self.places: dict[int, tuple[int, Hashable]] = {
-            id(param): (index, (g, i, self._settings[g], structures[g]))
-            for index, (param, g, i) in enumerate(places)
-        }
-        """For each parameter: its index in `requests`, and all on which its plan depends."""
-        self.taken: set[int] = set()
-        self.waiting: dict[Any, buckets.Bucket] = {}
-        """By stream. Their parameters count as taken, and are still to be updated."""
-        self.buckets_applied = 0
-        self.capacity = buckets.capacity(all_params(groups))
-
-    @cached_property
-    def requests(self) -> list[Request]:
-        return self._optimizer._requests(self._optimizer.param_groups, self._settings)
-
-    def holds_signals(self, count: int, is_repeated: bool) -> bool:
-        """Say whether a signal must wait for `step()`, since some of `count` updates may follow.
-
-        Between passes a repeated one does not, so that Ctrl-C works if `step()` never comes.
-        """
-        is_partial = len(self.taken) < count or bool(self.waiting)
-        return backward_pass() is not None or (is_partial and not is_repeated)
-
-    def refuse_second_gradient(self, param: Tensor) -> None:
-        if id(param) in self.taken:
-            label = self.requests[self.places[id(param)][0]].label
-            raise RuntimeError(
-                f"{label} got a second gradient before optimizer.step(), and step_in_backward has "
-                "already taken the first. Run each backward pass but the step's last under "
-                "`with handle.pause():`. One pass gives two gradients if reentrant checkpointing "
-                "meets a shared weight (use use_reentrant=False), or if an FSDP2 module runs twice "
-                "(pause that pass). It also happens under DDP, and if an earlier optimizer of "
-                "these parameters still has this mode on. To go on, call zero_grad(), then step()."
-            )
+_DROPPED = (
+    "The gradients were cleared without optimizer.step(), as if to skip a batch. But "
+    "step_in_backward holds back only gradients that are not finite. Decide before backward(), or "
+    "take ordinary steps. If the pass was for another model's loss, run it under "
+    "`with handle.pause():`."
+)
+_NOT_FINITE = (
+    "step_in_backward met a gradient whose norm is not finite, and step() was called all the same. "
+    "That gradient and the later ones of its step were not applied. To skip such a batch, call "
+    "zero_grad() in place of step()."
+)
 
 
 class BackwardHandle:
@@ -91,16 +43,15 @@ class BackwardHandle:
         # Not weak references, which would keep Module.to from swapping a parameter's contents.
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self._planners: list[Planner] = []
-        """One for the first bucket of a step, one for the second, and so on."""
         self._awaited_pass: int | None = None
-        self._round: _Round | None = None
+        self._round: Round | None = None
+        self._last: spent.Ledger | None = None
+        """That of the last step which ended, or was refused."""
         self._pauses = 0
         # Autograd runs each device's hooks on a thread of its own.
         self._lock = threading.Lock()
-        self._trainers: hazards.Trainers | None = None
-        """Looked for in the first backward pass, when all has been set up."""
-        self._has_paused = False
         self._hold: interrupts.Hold | None = None
+        self._poll = Poll()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy, as of a model that holds the handle, is a removed one. Hooks are not copied."""
@@ -114,16 +65,15 @@ class BackwardHandle:
         self._follow(all_params(optimizer.param_groups))
         self._listed_in = optimizer._in_backward
         self._listed_in.append(self)
-        hazards.activate(self)
+        hazards.ACTIVE.add(self)
 
     def remove(self) -> None:
-        """Go back to ordinary steps. Calling it again does nothing."""
-        # Drop a failed backward pass's gradients. If restored, they would outlive `zero_grad()`.
-        if self._round is not None and self._round.waiting:
-            self._apply_the_rest()
+        """Go back to ordinary steps. Gradients that have not been applied return to `.grad`."""
+        if self._round is not None:
+            self._round.release(gives_back=True)
         self._listed_in.clear()
         self._listed_in, self._round, self._planners = [], None, []
-        hazards.deactivate(self)
+        hazards.ACTIVE.discard(self)
         self._follow([])
         self._release_signals()
 
@@ -131,7 +81,6 @@ class BackwardHandle:
     def pause(self) -> Iterator[None]:
         """Let gradients accumulate. The next unpaused backward pass, or `step()`, applies them."""
         self._pauses += 1
-        self._has_paused = True
         try:
             yield
         finally:
@@ -142,96 +91,74 @@ class BackwardHandle:
         wanted = {param for param in params if param.requires_grad}
         for param in self._hooks.keys() - wanted:
             self._hooks.pop(param).remove()
+            _unmark(param)
         for param in wanted - self._hooks.keys():
             self._hooks[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
 
     @hidden_from_dynamo
     def _on_gradient(self, param: Tensor) -> None:
-        optimizer = self._optimizer()
-        if optimizer is None or param.grad is None:
+        spent.restore_zeroed(param)
+        optimizer, grad = self._optimizer(), param.grad
+        if optimizer is None or grad is None or spent.receipt_of(grad):
             return
         with self._lock:
-            if self._round is not None:
-                self._round.refuse_second_gradient(param)
+            if (this := self._round) is not None:
+                # The model's own zero_grad() tells the optimizer nothing, so look for its effect.
+                first = next(iter(this.taken.values()), None)
+                if id(param) in this.taken or (first and not first.is_in_place):
+                    this.is_cleared()
+                    self._drop(this)
             if not self._pauses:
-                self._take(optimizer, param, param.grad)
-
-    def _check_surroundings(self, optimizer: FusedOptimizer) -> None:
-        # After a refusal, the caller may build another trainer.
-        trainers, self._trainers = self._trainers, None
-        if trainers is None or trainers.have_ended:
-            params = [*self._hooks]
-            hazards.refuse_late_reduction(params, optimizer)
-            trainers = hazards.Trainers(params, optimizer)
-        trainers.refuse_clipping()
-        # A caller who uses `pause()` is handling accumulation already.
-        if not self._has_paused:
-            trainers.refuse_accumulation()
-        self._trainers = trainers
+                self._take(optimizer, param, grad)
 
     def _take(self, optimizer: FusedOptimizer, param: Tensor, grad: Tensor) -> None:
-        if self._round is None:
-            self._check_surroundings(optimizer)
-        hazards.refuse_scaled_pass()
-        this = self._round = self._round or _Round(optimizer)
-        self._hold = self._hold or interrupts.Hold(partial(this.holds_signals, len(self._hooks)))
-        if id(param) not in this.places:
-            return
-        shards.wait_for_offload(param)
-        stream = buckets.current_stream(shards.local(grad).device)
-        if (bucket := this.waiting.get(stream)) is None:
-            bucket = this.waiting[stream] = buckets.Bucket(stream)
-        bucket.take(param, grad)
-        this.taken.add(id(param))
+        if (this := self._round) is None:
+            is_trial = self._last is None or self._last.was_refused
+            this = self._round = Round(optimizer, self._planners, is_trial)
+        if not (this.is_trial or self._hold):
+            self._hold = interrupts.Hold(partial(this.holds_signals, len(self._hooks)))
+        this.take(param, grad)
         # FSDP2 calls hooks itself, and not always inside a backward pass.
-        if bucket.nbytes >= this.capacity or (running := backward_pass()) is None:
-            self._apply(optimizer, this, bucket)
+        if (running := backward_pass()) is None:
+            this.close_buckets()
         elif running != self._awaited_pass:
             self._awaited_pass = running
-            after_backward(self._apply_the_rest)
+            after_backward(self._end_pass)
 
     @hidden_from_dynamo
-    def _apply_the_rest(self) -> None:
+    def _end_pass(self) -> None:
         with self._lock:
-            optimizer, this, self._awaited_pass = self._optimizer(), self._round, None
-            if optimizer is not None and this is not None:
-                for bucket in list(this.waiting.values()):
-                    self._apply(optimizer, this, bucket)
+            self._awaited_pass = None
+            if self._round is not None and self._optimizer() is not None:
+                self._round.close_buckets()
 
-    def _apply(self, optimizer: FusedOptimizer, this: _Round, bucket: buckets.Bucket) -> None:
-        if this.buckets_applied == len(self._planners):
-            self._planners.append(optimizer._planner.sibling())
-        params, places = bucket.params, [this.places[id(param)] for param in bucket.params]
-        # A planner looks at all the state that it is given, so it gets this bucket's alone.
-        state = {param: optimizer.state[param] for param in params if param in optimizer.state}
-        is_new = len(state) < len(params)
+    def _drop(self, this: Round) -> None:
+        """End a step whose gradients the loop has cleared. Complain if that comes too late."""
+        ledger, has_failed = this.ledger, self._awaited_pass is not None
+        is_late = not ledger.was_refused and ledger.has_updated()
+        error = ledger.refusal(_DROPPED, RuntimeError) if is_late and not has_failed else None
+        self._abandon_step()
+        if error:
+            raise error
+        if is_late:
+            warnings.warn(
+                "A backward pass failed after step_in_backward had updated some of the weights. "
+                "They keep that update. The other gradients of that pass are dropped.",
+                stacklevel=2,
+            )
 
-        def on_update(updated: Sequence[Tensor]) -> None:
-            optimizer.state.update({param: state[param] for param in updated})
-            bucket.drop(updated)
-
-        try:
-            with torch.no_grad(), bucket.on_its_stream():
-                self._planners[this.buckets_applied].step(
-                    params,
-                    state,
-                    this.hyper,
-                    [settings for _, settings in places],
-                    lambda _: [this.requests[index] for index, _ in places],
-                    on_update=on_update,
-                    grads=bucket.grads,
-                )
-            this.buckets_applied += 1
-        finally:
-            # After a refusal or a failure, the parameters that are left keep their gradients.
-            del this.waiting[bucket.stream]
-            this.taken.difference_update(map(id, bucket.params))
-            bucket.give_back()
-        if is_new and bucket.stream is None and bucket.nbytes >= _WORTH_RETURNING:
-            _return_free_memory()
+    def _after_zero_grad(self) -> None:
+        if self._round is not None:
+            self._drop(self._round)
 
     def _abandon_step(self) -> None:
-        self._round = None
+        this, self._round, self._awaited_pass = self._round, None, None
+        if this is not None:
+            this.release(gives_back=False)
+            self._last = this.ledger if this.ledger.was_refused else self._last
+            for taken in this.taken.values():
+                if taken.is_in_place:
+                    taken.param.grad = None
         self._release_signals()
 
     def _release_signals(self) -> None:
@@ -239,22 +166,46 @@ class BackwardHandle:
         if hold is not None:
             hold.release()
 
-    def _finish_step(self, params: list[Tensor], values: np.ndarray) -> None:
-        """Close the step. `step()` calls this, and then updates whatever still has a gradient."""
-        if (this := self._round) is not None:
-            for param in params:
-                if param.grad is not None:
-                    this.refuse_second_gradient(param)
-            self._apply_the_rest()  # There is a rest only if the backward pass failed.
-            self._round, count = None, min(len(values), len(this.hyper.values))
-            if not np.array_equal(values[:count], this.hyper.values[:count]):
-                warnings.warn(
-                    "A hyperparameter changed between backward() and step(), when "
-                    "step_in_backward had already updated the weights with the old value. Set it, "
-                    "or call the scheduler, after step() or before backward().",
-                    stacklevel=2,
-                )
+    def _finish_step(self, params: list[Tensor], hyper: Hyper) -> list[Any]:
+        """Close the step. Return the gradients that `step()` has yet to apply, or None for each."""
+        hazards.refuse_flat_buffers(params)
+        if (this := self._round) is not None and (not this.taken or this.is_cleared()):
+            for taken in this.taken.values():
+                if taken.param.grad is not None and not spent.receipt_of(taken.param.grad):
+                    raise this.replaced(taken)
+            self._drop(this)
+        ledger = self._round and self._round.ledger
+        for param in params:
+            receipt = spent.receipt_of(param.grad)
+            if receipt and not receipt.is_zeroed and receipt.ledger is not ledger:
+                raise RuntimeError(spent.STALE.format(receipt.label))
+        flags = self._close(self._round, hyper) if self._round else []
+        if any(self._poll.exchange(*flags)):
+            raise RuntimeError(_NOT_FINITE)
         self._follow(params)
+        for param in params:
+            spent.restore_zeroed(param)
+        return [None if spent.receipt_of(param.grad) else param.grad for param in params]
+
+    def _close(self, this: Round, hyper: Hyper) -> list[Tensor]:
+        """Apply what is left. Return, for each device, whether a gradient was not finite."""
+        if what := this.late_change(hyper):
+            raise this.ledger.refusal(
+                f"{what} changed between backward() and step(), which is too late for "
+                "step_in_backward. Change it, or call the scheduler, after step() or before "
+                "backward(), and not in a step pre-hook. To go on, call zero_grad()."
+            )
+        self._hold = self._hold or interrupts.Hold()
+        this.finish()
+        self._round, self._awaited_pass, self._last = None, None, this.ledger
+        this.ledger.is_closed = True
+        return list(this.is_spoilt.values())
+
+
+def _unmark(param: Tensor) -> None:
+    spent.restore_zeroed(param)
+    if spent.receipt_of(param.grad):
+        param.grad = None
 
 
 def _remove(reference: "weakref.ref[BackwardHandle]") -> None:
@@ -266,7 +217,9 @@ def step_in_backward(optimizer: Optimizer) -> BackwardHandle:
     """Update parameters during the backward pass, a bucket at a time, and free their gradients.
 
     The training loop stays as it is, with `step()` and `zero_grad()`, and gives the same weights.
-    No gradient is left after `backward()`, so nothing can clip, unscale or reduce them there.
+    After `backward()`, only a gradient's norm can be read: clipping, unscaling or reducing it
+    raises. The first step is a trial, which updates in `step()`, so that such a mistake is refused
+    before any weight changes.
 
     Returns:
         A handle with `remove()`, and `pause()`, a context manager for gradient accumulation.
@@ -276,10 +229,13 @@ def step_in_backward(optimizer: Optimizer) -> BackwardHandle:
         >>> weight = torch.nn.Parameter(torch.ones(2))
         >>> optimizer = surestep.Adam([weight], lr=0.25)
         >>> handle = surestep.step_in_backward(optimizer)
-        >>> weight.sum().backward()
-        >>> weight.detach(), weight.grad
-        (tensor([0.7500, 0.7500]), None)
-        >>> optimizer.step()
+        >>> for _ in range(2):
+        ...     weight.sum().backward()
+        ...     print(weight.detach())
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
+        tensor([1., 1.])
+        tensor([0.5000, 0.5000])
         >>> handle.remove()
     """
     ours = require_ours(optimizer, "step_in_backward")
@@ -296,7 +252,7 @@ def step_in_backward(optimizer: Optimizer) -> BackwardHandle:
             "step_in_backward is already on for some of these parameters, by this optimizer or "
             "another. Call remove() on its handle first."
         )
-    hazards.refuse_late_reduction(params, ours)
+    hazards.refuse_flat_buffers(params)
     handle = BackwardHandle()
     handle._attach(ours)
     return handle

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from surestep.optimizers.base import Params
+from surestep.optimizers.clipping import NormGroup
 from surestep.optimizers.elementwise import ElementwiseOptimizer
 from surestep.optimizers.options import Backend, Group, Options, WeightRounding
 from surestep.rules import lion
@@ -21,7 +22,8 @@ class Lion(ElementwiseOptimizer):
         betas: The momentum's share in each step's direction, and its decay rate.
         weight_decay: Decoupled, as in `AdamW`: each step shrinks the weights by lr * weight_decay.
         maximize: Ascend the gradient.
-        state_bits, weight_rounding, seed, backend, max_grad_norm, compact_checkpoints: See `Adam`.
+        state_bits, weight_rounding, seed, backend, compact_checkpoints: See `Adam`.
+        max_grad_norm, grad_norm_group: See `Adam`.
 
     Example:
         >>> import torch, surestep
@@ -48,11 +50,12 @@ class Lion(ElementwiseOptimizer):
         seed: int = 0,
         backend: Backend = "auto",
         max_grad_norm: float | Tensor | None = None,
+        grad_norm_group: NormGroup = None,
         compact_checkpoints: bool = False,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
         options = Options(backend, state_bits, weight_rounding, seed, compact_checkpoints)
-        super().__init__(params, defaults, options, max_grad_norm)
+        super().__init__(params, defaults, options, max_grad_norm, grad_norm_group)
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:
         # Adam and its relatives save all that Lion does, and more.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surestep.optimizers import foreign
+from surestep.optimizers import foreign, names
 from surestep.optimizers.options import Group
 from surestep.optimizers.plain import plain
 from surestep.optimizers.saving import (
@@ -18,6 +18,7 @@ from surestep.optimizers.saving import (
     fsdp1_shard,
     param_ids,
     stacked_lengths,
+    without_guard,
 )
 from surestep.planning import parameters, shards, stacks
 from surestep.planning.parameters import Request
@@ -25,27 +26,17 @@ from surestep.state import compact
 from surestep.state.coded import CodedTensor
 from surestep.state.formats import SHARD
 from surestep.state.keeper import Entry, Keeper, StateError, check_readable
-from surestep.state.layout import fits_storage
+from surestep.state.layout import Dims, fits_storage
+
+_NAMED_ONCE = "its groups must name each parameter once, by a number or a string."
 
 
 def refusal(reason: str) -> ValueError:
     return ValueError(f"This checkpoint cannot be loaded, and nothing was changed: {reason}")
 
 
-class Progress:
-    """A load frees the old state before it builds the new, so it cannot be undone if it fails."""
-
-    is_finished = True
-
-    def require_finished(self) -> None:
-        if not self.is_finished:
-            raise RuntimeError(
-                "load_state_dict() did not finish, perhaps for lack of memory, so some parameters "
-                "have no state. Load a checkpoint again before you step or save."
-            )
-
-
-def check_structure(state_dict: StateDict, groups: list[Group]) -> None:
+def matched_groups(state_dict: StateDict, groups: list[Group]) -> dict[int, Group]:
+    """Return the saved groups by their indices, each in the place and order of its live one."""
     saved = state_dict.get("param_groups")
     if saved is None and "offloaded" in state_dict:
         raise refusal(
@@ -56,15 +47,27 @@ def check_structure(state_dict: StateDict, groups: list[Group]) -> None:
         raise refusal("it needs the keys 'state' and 'param_groups'. Pass optimizer.state_dict().")
     if not all(isinstance(g, dict) and isinstance(g.get("params"), list | tuple) for g in saved):
         raise refusal("each of its parameter groups must be a dict with a list of 'params'.")
-    sizes, live_sizes = ([len(group["params"]) for group in each] for each in (saved, groups))
+    if any(not isinstance(group.get("param_names", ()), list | tuple) for group in saved):
+        raise refusal("in a parameter group, 'param_names' is no list of names. Remove that key.")
+    if not all(isinstance(i, int | str) for i in param_ids(state_dict)):
+        raise refusal(_NAMED_ONCE)
+    saved = list(map(without_guard, saved))
+    ids = list(param_ids({"param_groups": saved}))
+    if len(set(ids)) != len(ids):
+        raise refusal(_NAMED_ONCE)
+    try:
+        found = dict(
+            names.matched(saved, groups) if len(saved) == len(groups) else enumerate(saved)
+        )
+    except ValueError as error:
+        raise refusal(str(error)) from None
+    sizes, live_sizes = ([len(g["params"]) for g in each] for each in (found.values(), groups))
     if sizes != live_sizes:
         raise refusal(
             f"its parameter groups have sizes {sizes}, which doesn't match the optimizer's "
             f"{live_sizes}. Build the optimizer with the same groups as the one that was saved."
         )
-    ids = list(param_ids(state_dict))
-    if not all(isinstance(i, int | str) for i in ids) or len(set(ids)) != len(ids):
-        raise refusal("its groups must name each parameter once, by a number or a string.")
+    return found
 
 
 def check_values(saved: Group, defaults: Group) -> None:
@@ -85,9 +88,7 @@ def check_values(saved: Group, defaults: Group) -> None:
 
 def _check_value(key: object, value: object, defaults: Group) -> None:
     _check_copyable(key, value)
-    if key == "param_names" and not isinstance(value, list | tuple):
-        needed = "a list of names"
-    elif isinstance(defaults.get(str(key)), tuple) and isinstance(value, Mapping | Set):
+    if isinstance(defaults.get(str(key)), tuple) and isinstance(value, Mapping | Set):
         needed = "a tuple of numbers"
     elif key == "adjust_lr_fn":  # A word or None, which Muon checks.
         return
@@ -126,11 +127,11 @@ def checked_entries(
     groups: list[Group],
     requests: list[Request],
     keeper: Keeper,
-    is_surely_ours: bool,
+    shapes: Mapping[Any, Dims],
 ) -> tuple[list[tuple[Request, Entry]], dict[Any, Any]]:
     """Return this rank's part of each saved entry, and the state that is no parameter's.
 
-    If the groups are surely this optimizer's, unknown keys are taken for a wrapper's, and kept.
+    Unknown keys are taken for a wrapper's, and kept. `shapes` are the recorded ones, by id.
     """
     shard = fsdp1_shard(requests)
     if shard and state_dict.get(FSDP1_SHARD, shard) != shard:
@@ -140,7 +141,7 @@ def checked_entries(
             f"two ranks are replicas, delete the key '{FSDP1_SHARD}'."
         )
     others, entries = dict(state_dict["state"]), []
-    for index, request in zip(param_ids(state_dict), requests):
+    for index, request in zip(param_ids({"param_groups": groups}), requests):
         entry = others.pop(index, {})
         try:
             if not isinstance(entry, Mapping):
@@ -152,8 +153,10 @@ def checked_entries(
                 if key not in keeper.keys or not isinstance(value, dict) or value
             }
             entry = foreign.entry_in_our_terms(entry, request, groups[request.group])
-            if not is_surely_ours and (unknown := entry.keys() - keeper.keys):
-                raise StateError(f"the keys {sorted(map(str, unknown))} are unknown")
+            if entry and (shape := shapes.get(index, request.param.shape)) != request.param.shape:
+                raise StateError(
+                    f"the shape is {shape}, where {tuple(request.param.shape)} is needed"
+                )
             if entry:
                 entries.append((request, _checked_entry(entry, request, keeper)))
         except StateError as error:
@@ -225,7 +228,7 @@ def live_entry(request: Request, entry: Entry, keeper: Keeper) -> Entry:
         return extra
     entry = keeper.normalised(entry, request.format, tuple(shards.local(request.param).shape))
     extra = {key: value for key, value in extra.items() if key in entry}
-    return parameters.make_state(request, entry | extra, keeper, keeper.keys)
+    return parameters.make_state(request, entry | extra, keeper, keeper.keys, is_loaded=True)
 
 
 def _check_shard(entry: Entry, identity: list[int] | None) -> None:

@@ -5,6 +5,7 @@ from numbers import Integral, Real
 from torch import Tensor
 
 from surestep.optimizers.base import FusedOptimizer, Params
+from surestep.optimizers.clipping import NormGroup
 from surestep.optimizers.options import Backend, Group, Options, WeightRounding
 from surestep.rules import micro_adam
 from surestep.rules.declarations import Rule
@@ -44,6 +45,8 @@ class MicroAdam(FusedOptimizer):
         backend: "auto" picks the fastest for each tensor. A named backend raises if it cannot run.
         max_grad_norm: Clip the gradients to this global norm inside the step, and skip a step
             whose norm is not finite. See `grad_norm` and `skipped_steps`.
+        grad_norm_group: The process group over which that norm is summed, if its ranks hold
+            different parts of the model, as pipeline stages do.
         compact_checkpoints: Save a residual, and sharded indices, at their live width.
 
     Example:
@@ -75,6 +78,7 @@ class MicroAdam(FusedOptimizer):
         seed: int = 0,
         backend: Backend = "auto",
         max_grad_norm: float | Tensor | None = None,
+        grad_norm_group: NormGroup = None,
         compact_checkpoints: bool = False,
     ) -> None:
         defaults = {
@@ -90,7 +94,7 @@ class MicroAdam(FusedOptimizer):
             "format_version": FORMAT_VERSION,
         }
         options = Options(backend, None, weight_rounding, seed, compact_checkpoints)
-        super().__init__(params, defaults, options, max_grad_norm)
+        super().__init__(params, defaults, options, max_grad_norm, grad_norm_group)
 
     def _structure(self, group: Group, options: Options) -> tuple[int, float, int]:
         if options.state_bits is not None:

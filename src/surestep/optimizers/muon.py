@@ -10,8 +10,8 @@ from torch import Tensor
 
 from surestep._torch_private import is_called_by_deepspeed, is_fsdp1_shard
 from surestep.optimizers.base import Params, all_params
+from surestep.optimizers.clipping import NormGroup
 from surestep.optimizers.elementwise import ElementwiseOptimizer
-from surestep.optimizers.group_table import Settings
 from surestep.optimizers.options import Backend, Group, Options, WeightRounding
 from surestep.optimizers.plain import plain
 from surestep.planning.parameters import Request
@@ -104,7 +104,7 @@ class MuonFamily(ElementwiseOptimizer):
                     raise ValueError(f"A parameter {problem}.")
 
     def _requests(
-        self, groups: list[Group], settings: list[Settings], chosen: Iterable[bool] | None = None
+        self, groups: list[Group], settings: list[Options], chosen: Iterable[bool] | None = None
     ) -> list[Request]:
         refuse_flattening(all_params(groups))
         return super()._requests(groups, settings, chosen)
@@ -131,7 +131,8 @@ class Muon(MuonFamily):
             for a convolution. "stacked" is the last two dimensions, as for experts. "transposed"
             is a matrix that is stored as [inputs, outputs], as in GPT-2.
         split_rows: Treat runs of this many rows as separate matrices, as for a fused q, k and v.
-        state_bits, weight_rounding, seed, backend, max_grad_norm, compact_checkpoints: See `Adam`.
+        state_bits, weight_rounding, seed, backend, compact_checkpoints: See `Adam`.
+        max_grad_norm, grad_norm_group: See `Adam`.
 
     Example:
         >>> import torch, surestep
@@ -164,6 +165,7 @@ class Muon(MuonFamily):
         seed: int = 0,
         backend: Backend = "auto",
         max_grad_norm: float | Tensor | None = None,
+        grad_norm_group: NormGroup = None,
         compact_checkpoints: bool = False,
     ) -> None:
         defaults = {
@@ -179,7 +181,7 @@ class Muon(MuonFamily):
         options = MuonOptions(
             backend, state_bits, weight_rounding, seed, compact_checkpoints, matrices, split_rows
         )
-        super().__init__(params, defaults, options, max_grad_norm)
+        super().__init__(params, defaults, options, max_grad_norm, grad_norm_group)
 
     def _rule(self, group: Group, options: Options) -> muon.Muon:
         return muon_rule(group, options, group["eps"])

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from surestep import routing
+from surestep.optimizers.clipping import NormGroup
 from surestep.optimizers.muon import (
     COEFFICIENTS,
     EPS,
@@ -36,7 +37,8 @@ class MuonAdamW(MuonFamily):
         momentum, nesterov, ns_coefficients, ns_steps, adjust_lr_fn: Muon's.
         overrides: For names of parameters or modules, "muon", "adamw", or a dict of group options
             such as {"split_rows": (q, k, v)}. A name may be a part of the full one, and hold `*`.
-        state_bits, weight_rounding, seed, backend, max_grad_norm, compact_checkpoints: See `Adam`.
+        state_bits, weight_rounding, seed, backend, compact_checkpoints: See `Adam`.
+        max_grad_norm, grad_norm_group: See `Adam`.
 
     Example:
         >>> import torch, surestep
@@ -68,6 +70,7 @@ class MuonAdamW(MuonFamily):
         seed: int = 0,
         backend: Backend = "auto",
         max_grad_norm: float | Tensor | None = None,
+        grad_norm_group: NormGroup = None,
         compact_checkpoints: bool = False,
     ) -> None:
         defaults = {
@@ -86,7 +89,7 @@ class MuonAdamW(MuonFamily):
         if isinstance(model, nn.Module):
             refuse_flattening(model.parameters())
         groups = routing.groups(model, overrides or {}, defaults.keys() | options.names())
-        super().__init__(groups, defaults, options, max_grad_norm)
+        super().__init__(groups, defaults, options, max_grad_norm, grad_norm_group)
 
     def _rule(self, group: Group, options: Options) -> ElementwiseRule:
         rule, algorithm = muon_rule(group, options, EPS), group["algorithm"]

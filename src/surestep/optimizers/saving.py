@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from surestep._torch_private import is_fsdp1_shard
+from surestep.optimizers.copies import Copies
+from surestep.optimizers.options import Group
 from surestep.optimizers.plain import plain
 from surestep.planning import shards, stacks
 from surestep.planning.conversion import KernelConverter
@@ -46,7 +48,44 @@ def stacked_lengths(request: Request, keeper: Keeper) -> dict[str, tuple[int, in
     }
 
 
-def save(state_dict: StateDict, requests: list[Request], keeper: Keeper) -> StateDict:
+def _packed_ids(state_dict: StateDict) -> set[Any]:
+    """Return the ids of the parameters that have a moment in the compact form."""
+    state, groups = state_dict["state"], state_dict["param_groups"]
+    ids = param_ids({"param_groups": [group for group in groups if compact.VERSION_KEY in group]})
+    return {
+        index
+        for index in ids
+        if any(getattr(v, "dtype", None) == torch.uint8 for v in state.get(index, {}).values())
+    }
+
+
+def packed_shapes(state_dict: StateDict, requests: list[Request]) -> dict[Any, Dims]:
+    """Return the shapes of those parameters. Their rows of blocks do not tell all of it."""
+    packed, pairs = _packed_ids(state_dict), zip(param_ids(state_dict), requests)
+    return {index: tuple(request.param.shape) for index, request in pairs if index in packed}
+
+
+def add_guards(state_dict: StateDict) -> None:
+    """List the last id twice in each group with compact moments, so that torch refuses to load it.
+
+    A group's size is all that torch checks. It would take the bytes for moments, and fail or go
+    wrong in the middle of a step. Distributed checkpoint ignores the repetition.
+    """
+    packed = _packed_ids(state_dict)
+    for group in state_dict["param_groups"]:
+        if not packed.isdisjoint(group["params"]):
+            group["params"] = [*group["params"], group["params"][-1]]
+
+
+def without_guard(group: Group) -> Group:
+    ids = group["params"]
+    is_guarded = compact.VERSION_KEY in group and len(ids) > 1 and ids[-1] == ids[-2]
+    return group | {"params": ids[:-1]} if is_guarded else group
+
+
+def save(
+    state_dict: StateDict, requests: list[Request], keeper: Keeper, handed_out: Copies
+) -> StateDict:
     """Return `state_dict`, whose entries are the live ones, with each in the saved form.
 
     Either all its tensors are the live ones, as in torch, or none is. A mix would pair one step's
@@ -74,6 +113,7 @@ def save(state_dict: StateDict, requests: list[Request], keeper: Keeper) -> Stat
                     entry[key] = plain(value, for_caller)
                 elif _shares_memory(entry.get(key), value):
                     entry[key] = _copied(entry[key])
+            handed_out.watch(entry.values())
         elif entry and _is_same(entry, live[index]):
             # Return the live dict itself, as torch does, so that it shows a replaced tensor too.
             saved[index] = live[index]
@@ -147,7 +187,8 @@ def _saved_entry(
     param, entry = request.param, {key: shards.local(value) for key, value in live.items()}
     is_compact, form = _is_compact(request), request.format
     layout = _coded_layout(param) if is_compact else None
-    how = Saving(device, is_compact, layout, KernelConverter(request.backend))
+    converter, own = KernelConverter(request.backend), Layout.of(shards.local(param))
+    how = Saving(device, is_compact, own, layout, converter)
     saved = keeper.save(entry, form, tuple(shards.local(param).shape), how)
     for key in [key for key in keeper.shaped_keys if saved.get(key) is not None]:
         value = saved[key]

@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
+from surestep.optimizers import foreign
 from surestep.optimizers.base import Params
+from surestep.optimizers.clipping import NormGroup
 from surestep.optimizers.elementwise import ElementwiseOptimizer
 from surestep.optimizers.options import Backend, Group, Options, WeightRounding
 from surestep.rules import sgd
@@ -23,7 +25,8 @@ class SGD(ElementwiseOptimizer):
         foreach, fused: Accepted and kept in the groups. They choose among torch's
             implementations, and change nothing here, where the step is always fused.
         differentiable: Must be False, since autograd cannot see into the kernels.
-        state_bits, weight_rounding, seed, backend, max_grad_norm, compact_checkpoints: See `Adam`.
+        state_bits, weight_rounding, seed, backend, compact_checkpoints: See `Adam`.
+        max_grad_norm, grad_norm_group: See `Adam`.
 
     Example:
         >>> import torch, surestep
@@ -57,6 +60,7 @@ class SGD(ElementwiseOptimizer):
         seed: int = 0,
         backend: Backend = "auto",
         max_grad_norm: float | Tensor | None = None,
+        grad_norm_group: NormGroup = None,
         compact_checkpoints: bool = False,
     ) -> None:
         defaults = {
@@ -71,12 +75,17 @@ class SGD(ElementwiseOptimizer):
             "fused": fused,
         }
         options = Options(backend, state_bits, weight_rounding, seed, compact_checkpoints)
-        super().__init__(params, defaults, options, max_grad_norm)
+        super().__init__(params, defaults, options, max_grad_norm, grad_norm_group)
         if nesterov and (momentum == 0 or dampening != 0):
             raise ValueError(
                 "Nesterov momentum requires a momentum and zero dampening. Pass momentum=0.9, for "
                 "example, and leave dampening out."
             )
+
+    def _loaded_group(self, saved: Group, live: Group) -> Group:
+        if foreign.is_timms(saved):
+            raise ValueError("it is timm's SGDW's, whose weight decay is decoupled, unlike SGD's.")
+        return super()._loaded_group(saved, live)
 
     def _flags(self, group: Group) -> tuple[bool, ...]:
         # Reading a tensor on an accelerator would wait for the device.

@@ -2,11 +2,12 @@
 
 A tensor that one group uses stays that group's value. Where several groups use one tensor, each
 gets a copy, so that a scheduler can give them different values, and a write to the caller's
-tensor is passed on to the copies.
+tensor is passed on to the copies. Nothing here holds a group, so one that is dropped is freed.
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,7 @@ from surestep.rules.declarations import Hyperparameter
 from surestep.state.layout import location
 
 Field = tuple[str, int | None]
+_Place = tuple[torch.device, tuple[int, int]]
 
 
 def _get(group: Group, where: Field) -> Any:
@@ -39,30 +41,29 @@ def _rounded(value: Any, like: Tensor) -> float:
     return float(torch.tensor(float(value), dtype=torch.float64, device="cpu").to(like.dtype))
 
 
-@dataclass
-class _User:
-    group: Group
-    where: Field
-    tensor: Tensor
-    version: int = 0
-
-    @property
-    def is_current(self) -> bool:
-        return _get(self.group, self.where) is self.tensor
+def _place(tensor: Tensor) -> _Place:
+    return tensor.device, location(tensor)
 
 
 @dataclass
 class _Link:
+    """A tensor that several groups were given, and their copies."""
+
+    key: str
     source: Tensor
-    users: list[_User] = field(default_factory=list)
-    version: int = 0
-    seen: Tensor | None = None
+    seen: Tensor
     """The source's value when it was last passed on."""
+    version: int = 0
+    copies: list[tuple["weakref.ref[Tensor]", int]] = field(default_factory=list)
+    """Each with its version at that time."""
     is_captured: bool = False
+
+    def alive(self) -> list[tuple[Tensor, int]]:
+        return [(copy, old) for ref, old in self.copies if (copy := ref()) is not None]
 
     def is_contested(self) -> bool:
         """Say whether both the source and a copy have been written since the last step."""
-        return self._was_written() and any(version(u.tensor) != u.version for u in self.users)
+        return self._was_written() and any(version(copy) != old for copy, old in self.alive())
 
     def _was_written(self) -> bool:
         # A CUDA graph's replays copy values without Python, so versions then tell nothing.
@@ -71,27 +72,42 @@ class _Link:
     def propagate(self) -> None:
         # The value shows a write through `.data` too. On an accelerator it is compared there, so
         # nothing waits, and a CUDA graph can replay it.
-        assert self.seen is not None
         changed = (self.source != self.seen) | self._was_written()
         if not changed.is_cpu or changed:
-            for user in self.users:
-                if user.is_current:
-                    user.tensor.copy_(torch.where(changed, self.source, user.tensor))
+            for copy, _ in self.alive():
+                copy.copy_(torch.where(changed, self.source, copy))
         self.settle()
 
-    def settle(self) -> None:
-        self.seen = self.source.clone() if self.seen is None else self.seen.copy_(self.source)
+    def settle(self, *more: Tensor) -> None:
+        self.seen.copy_(self.source)
         self.version = version(self.source)
-        for user in self.users:
-            user.version = version(user.tensor)
+        copies = [*(copy for copy, _ in self.alive()), *more]
+        self.copies = [(weakref.ref(copy), version(copy)) for copy in copies]
 
 
 class TensorLinks:
-    def __init__(self, declared: Sequence[Hyperparameter]) -> None:
+    def __init__(
+        self, declared: Sequence[Hyperparameter], known: Callable[[], list[Group]]
+    ) -> None:
+        """`known` returns all the optimizer's groups, listed or not."""
         self._fields: list[Field] = [(each.key, each.index) for each in declared]
-        self._links: dict[tuple[torch.device, tuple[int, int]], _Link] = {}
-        self._shared: list[_Link] = []
+        self._known = known
+        self._given: weakref.WeakValueDictionary[_Place, Tensor] = weakref.WeakValueDictionary()
+        """The tensors that one group uses as they are."""
+        self._shared: dict[_Place, _Link] = {}
         self._has_warned = False
+
+    def _tensors(self, groups: list[Group]) -> Iterator[tuple[Group, Field, Tensor]]:
+        for group in groups:
+            for where in self._fields:
+                if isinstance(value := _get(group, where), Tensor) and value.is_floating_point():
+                    yield group, where, value
+
+    def _linked(self, groups: list[Group]) -> list[tuple[Group, Field, Tensor]]:
+        """Return where these groups use a tensor that the caller gave, or a copy of one."""
+        own = {id(copy) for link in self._shared.values() for copy, _ in link.alive()}
+        own.update(map(id, self._given.values()))
+        return [use for use in self._tensors(groups) if id(use[2]) in own]
 
     def detach_values(self, group: Group) -> None:
         """Let schedulers write to tensors that require grad. The memory stays the caller's."""
@@ -104,31 +120,26 @@ class TensorLinks:
         """Take note of a new group's tensors."""
         self.propagate()
         self.detach_values(group)
-        for where in self._fields:
-            value = _get(group, where)
-            if isinstance(value, Tensor) and value.is_floating_point():
-                link = self._links.setdefault((value.device, location(value)), _Link(value))
-                link.users.append(_User(group, where, value))
-                if len(link.users) == 2:
-                    self._shared.append(link)
-                    self._give_copy(link.users[0])
-                if len(link.users) >= 2:
-                    self._give_copy(link.users[-1])
-                    link.settle()
-
-    @staticmethod
-    def _give_copy(user: _User) -> None:
-        if user.is_current:
-            user.tensor = user.tensor.clone()
-            _set(user.group, user.where, user.tensor)
+        for _, where, value in self._tensors([group]):
+            place, uses = _place(value), [(group, where)]
+            if (first := self._given.pop(place, None)) is not None:
+                self._shared[place] = _Link(where[0], first, first.clone())
+                uses += [(g, w) for g, w, tensor in self._tensors(self._known()) if tensor is first]
+            if (link := self._shared.get(place)) is None:
+                self._given[place] = value
+                continue
+            for user, spot in uses:
+                if _place(_get(user, spot)) == place:
+                    _set(user, spot, copy := _get(user, spot).clone())
+                    link.settle(copy)
 
     def propagate(self) -> None:
         """Pass on what the caller has written to shared tensors since the last call."""
-        for link in self._shared:
+        for link in self._shared.values():
             link.is_captured |= capture.is_active()
             if not self._has_warned and link.is_contested():
                 warnings.warn(
-                    f"Since the last step, both the {link.users[0].where[0]} tensor that several "
+                    f"Since the last step, both the {link.key} tensor that several "
                     "groups were given and a group's own copy of it have been written, the copy "
                     "perhaps by a scheduler. The shared tensor's value now applies to all those "
                     "groups. To set one group, write to its entry in param_groups.",
@@ -139,19 +150,16 @@ class TensorLinks:
 
     def check_load(self, old: Group, new: Group, check: Callable[[Group], None]) -> None:
         """Raise ValueError if `follow_load` would round a valid value to one that fails `check`."""
-        for link in self._links.values():
-            for user in link.users:
-                if user.group is not old or not user.is_current:
-                    continue
-                value, stored = _get(new, user.where), dict(new)
-                _set(stored, user.where, _rounded(value, user.tensor))
-                try:
-                    check(stored)
-                except ValueError as error:
-                    raise ValueError(
-                        f"{user.where[0]} is a {user.tensor.dtype} tensor here, which cannot hold "
-                        f"the saved {value}. {error} Use a float or a wider tensor."
-                    ) from None
+        for _, where, tensor in self._linked([old]):
+            value, stored = _get(new, where), dict(new)
+            _set(stored, where, _rounded(value, tensor))
+            try:
+                check(stored)
+            except ValueError as error:
+                raise ValueError(
+                    f"{where[0]} is a {tensor.dtype} tensor here, which cannot hold the saved "
+                    f"{value}. {error} Use a float or a wider tensor."
+                ) from None
 
     def follow_load(self, old: list[Group], new: list[Group]) -> None:
         """Move loaded values into the tensors that the old groups used, and use those again."""
@@ -161,29 +169,26 @@ class TensorLinks:
                     # In torch's checkpoints, groups may share one tensor.
                     _set(group, where, value.detach().clone())
         successors = {id(before): after for before, after in zip(old, new)}
-        for link in self._links.values():
-            for user in link.users:
-                if user.is_current and id(user.group) in successors:
-                    user.group = successors[id(user.group)]
-                    user.tensor.fill_(_rounded(_get(user.group, user.where), user.tensor))
-                    _set(user.group, user.where, user.tensor)
-        for link in self._shared:
+        for before, where, tensor in self._linked(old):
+            group = successors[id(before)]
+            _set(group, where, tensor.fill_(_rounded(_get(group, where), tensor)))
+        for link in self._shared.values():
             link.settle()
 
     def export(self) -> list[tuple[Tensor, list[tuple[Group, Field, Tensor]]]]:
-        """Return the links as plain data, for copying and pickling."""
+        """Return each of the caller's tensors with its uses, for copying and pickling."""
         self.propagate()
-        return [
-            (link.source, [(user.group, user.where, user.tensor) for user in link.users])
-            for link in self._links.values()
-        ]
+        sources = {id(c): link.source for link in self._shared.values() for c, _ in link.alive()}
+        uses: dict[Tensor, list[tuple[Group, Field, Tensor]]] = {}
+        for use in self._linked(self._known()):
+            uses.setdefault(sources.get(id(use[2]), use[2]), []).append(use)
+        return list(uses.items())
 
     def restore(self, exported: list[tuple[Tensor, list[tuple[Group, Field, Tensor]]]]) -> None:
-        for source, listed in exported:
+        for source, uses in exported:
             # Release 0.1.0 also linked a tensor that Adam's user kept under the key "alpha".
-            users = [user for user in listed if user[1] in self._fields]
-            link = _Link(source, [_User(*user) for user in users])
-            self._links[source.device, location(source)] = link
-            if len(users) > 1:
-                self._shared.append(link)
-                link.settle()
+            if copies := [use for use in uses if use[1] in self._fields and use[2] is not source]:
+                link = self._shared[_place(source)] = _Link(copies[0][1][0], source, source.clone())
+                link.settle(*(copy for _, _, copy in copies))
+            else:
+                self._given[_place(source)] = source

@@ -18,7 +18,7 @@ def _clusters(tensors: list[Tensor]) -> Iterator[list[int]]:
     found = list(map(tensors.__getitem__, indices))
     memories, starts = table_of(list(map(location, found))).T
     ends = starts + np.fromiter(map(extent, found), np.int64)
-    for memory in np.unique(memories):
+    for memory in set(memories.tolist()):
         [here] = np.nonzero(memories == memory)
         order = here[starts[here].argsort()]
         overlaps = starts[order[1:]] < np.maximum.accumulate(ends[order])[:-1]

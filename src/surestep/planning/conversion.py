@@ -46,7 +46,8 @@ class KernelConverter(Converter):
 
     def encode(self, encoding: Encoding, packed: Tensor, values: Tensor) -> None:
         dtype = torch.bfloat16 if values.dtype == torch.bfloat16 else torch.float32
-        kernel = self._kernel(Encode(encoding.signed), encoding, packed, dtype)
+        rule = Encode(encoding.signed)
+        kernel = None if self.is_edit(values) else self._kernel(rule, encoding, packed, dtype)
         if kernel is None:
             return super().encode(encoding, packed, values)
         for start, stop in chunks(0, encoding.layout.numel, _CHUNK):

@@ -27,9 +27,9 @@ from surestep.state.formats import (
     SlotFormat,
     slot_format,
 )
-from surestep.state.keeper import Entry, Keeper, StateError
+from surestep.state.keeper import Entry, Keeper, StateError, step_of
 from surestep.state.layout import Layout, fits_storage, has_address, overlaps_itself
-from surestep.state.noise import parameter_key
+from surestep.state.noise import seed_key
 
 
 class Request(NamedTuple):
@@ -38,7 +38,6 @@ class Request(NamedTuple):
     param: Tensor
     label: str
     group: int
-    position: int
     rule: Rule
     format: Format
     backend: str
@@ -81,7 +80,7 @@ class Checked:
     def span(self) -> Span:
         request = self.request
         start = shards.flat_offset(request.param, self.layout.order)
-        key = parameter_key(request.seed, request.position)
+        key = seed_key(request.seed)
         return Span(request.format.count(self.layout), request.group, key, start // BLOCK, True)
 
 
@@ -124,6 +123,12 @@ def _problem(weight: Tensor, grad: Tensor) -> str | None:
                 f"part at a time ({cause}). Use plain tensors, or that subclass's own optimizer"
             )
     return None
+
+
+def require_sound(label: str, weight: Tensor, grad: Tensor) -> None:
+    """Raise unless this local weight can be updated with this local gradient."""
+    if problem := _problem(weight, grad):
+        raise RuntimeError(f"{label} {problem}.")
 
 
 def route(request: Request, weight: Tensor, grad: Tensor, layout: Layout) -> Route:
@@ -170,8 +175,7 @@ def inspect(
     request: Request, weight: Tensor, grad: Tensor, entry: Entry, keeper: Keeper
 ) -> Checked:
     """Check a parameter, its gradient and its state, and change none of them."""
-    if problem := _problem(weight, grad):
-        raise RuntimeError(f"{request.label} {problem}.")
+    require_sound(request.label, weight, grad)
     if any(placement.is_partial() for placement in getattr(request.param, "placements", ())):
         raise RuntimeError(f"{request.label} is a Partial DTensor. Shard or replicate it.")
     form = request.format
@@ -219,10 +223,13 @@ def inspect_all(
     return result
 
 
-def make_state(request: Request, entry: Entry, keeper: Keeper, keys: Set[str]) -> Entry:
+def make_state(
+    request: Request, entry: Entry, keeper: Keeper, keys: Set[str], is_loaded: bool = False
+) -> Entry:
     """Return a checked entry in the form that its kernel needs. Only `keys` get new memory."""
     weight = shards.local(request.param)
-    layout, converter = keeper.layout(entry, weight), KernelConverter(request.backend)
+    layout = keeper.layout(entry, weight)
+    converter = KernelConverter(request.backend, edited_at=None if is_loaded else step_of(entry))
     live = keeper.convert(entry, request.format, layout, weight.device, keys, converter)
     residual.mark(live, weight)
     # This key is in the live state too, since a flattened checkpoint restores only such keys.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from surestep.backends.contract import FallbackWarning, Hyper
+from surestep.backends.lock import COMPILING
 from surestep.planning import aliases, capture, interrupts, members, norm, parameters, shards
 from surestep.planning import plan as plans
 from surestep.planning.batches import make_batches
@@ -99,13 +100,15 @@ class Planner:
         clip: Callable[[Tensor], Tensor] | None = None,
         on_update: Callable[[Sequence[Tensor]], None] | None = None,
         grads: list[Tensor] | None = None,
+        scale: Tensor | None = None,
     ) -> None:
         """Update the parameters that have a gradient. An error comes before any change.
 
         `request` describes the chosen parameters, and its answer depends only on `settings` and
         on the parameters' own metadata. `clip` turns the gradients' norm into their factor, or
-        into NaN to skip the step. `on_update` is told each batch's parameters once they are
-        updated, with no signal in between. `grads` stand in for the parameters' own.
+        into NaN to skip the step. Without it, `scale` may be such a factor. `on_update` is told
+        each batch's parameters once they are updated, with no signal in between. `grads` stand in
+        for the parameters' own.
         """
         grads = grads or list(map(_grad_of, params))
         chosen = list(map(is_not, grads, repeat(None)))
@@ -134,13 +137,15 @@ class Planner:
             if matrices:
                 matrices()
             step = _Step(params, weights, grads, state, request, clip is not None)
-            draft = self._extension(plan, step, chosen) if plan and has_newcomers else None
-            draft = draft or self._draft(step, chosen)
+            with COMPILING:
+                draft = self._extension(plan, step, chosen) if plan and has_newcomers else None
+                draft = draft or self._draft(step, chosen)
 
         if clip is not None:
             meter = _meter(draft, chosen, params) if draft else selection.meter
             assert meter is not None
             scale = clip(meter(grads))
+        if scale is not None:
             # Triton's kernels skip by themselves, so that nothing waits for the device.
             # If collectives follow, all ranks must skip together, even one whose plan is new.
             must_know = work is None or bool(selection.waves and spread)

@@ -2,13 +2,14 @@
 
 import math
 import sys
+from collections.abc import Callable
 from operator import eq
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from surestep._torch_private import distribution, local_tensor
+from surestep._torch_private import distribution, dtensor_maker, local_tensor
 from surestep.planning import subclasses
 from surestep.state import compact
 from surestep.state.formats import BLOCK
@@ -36,6 +37,11 @@ def local(tensor: Tensor) -> Tensor:
     part: Any = local_tensor(tensor)
     # The result of a collective may still be on its way.
     return cast(Tensor, part.wait() if hasattr(part, "wait") else part)
+
+
+def wrapper_of(tensor: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return what undoes `local`, for any part of the same shape. It does not keep `tensor`."""
+    return dtensor_maker(tensor) if is_dtensor(tensor) else lambda part: part
 
 
 def _placed_like(param: Any, value: Any) -> Tensor:

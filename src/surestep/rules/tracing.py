@@ -21,6 +21,8 @@ WEIGHT, GRADIENT = leaf("weight", Rate.ELEMENT), leaf("gradient", Rate.ELEMENT)
 STEP = leaf("step", Rate.TENSOR)
 REMAINING = leaf("remaining", Rate.ELEMENT)
 """Positive for a real element, and not for the padding that completes a tensor's last block."""
+LARGEST_ROOT = 2.0**62
+"""At 8 and 4 bits, a rule that keeps squares takes a finite gradient from here on as zero."""
 
 
 def hyperparameter(column: int) -> Expr:
@@ -143,8 +145,16 @@ def trace(rule: ElementwiseRule, bits: int) -> Program:
     s = SimpleNamespace(**{slot.key: stored(i) for i, slot in enumerate(rule.slots)})
     if bits == 4:
         vars(s).update(rule.repair(s, h, STEP))
-    g = hyperparameter(GRAD_SCALE) * hyperparameter(GRAD_SIGN) * GRADIENT
-    weight, new = rule.update(WEIGHT, g if rule.scales_gradient else GRADIENT, s, h, STEP)
+    factor = hyperparameter(GRAD_SCALE) * hyperparameter(GRAD_SIGN)
+    g = factor * GRADIENT if rule.scales_gradient else GRADIENT
+    weight, new = rule.update(WEIGHT, g, s, h, STEP)
+    if bits <= 8 and any(x.op == "square" for x in nodes(map(as_expr, new))):
+        # A square that overflows would spoil its whole block. Infinity and NaN still get through.
+        limit = LARGEST_ROOT / abs(factor) if rule.scales_gradient else LARGEST_ROOT
+        safe = where(abs(GRADIENT) < limit, GRADIENT, 0 * GRADIENT)
+        weight, new = rule.update(
+            WEIGHT, factor * safe if rule.scales_gradient else safe, s, h, STEP
+        )
     slots = list(map(as_expr, new))
     if len(slots) != len(rule.slots) or any(x.rate != Rate.ELEMENT for x in [weight, *slots]):
         raise TypeError(f"{rule} must return the weight and each of its slots, for each element.")

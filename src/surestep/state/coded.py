@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage
 from surestep._torch_private import (
     DispatchOnly,
     hidden_from_dynamo,
+    map_tensors,
     new_wrapper,
     written_arguments,
 )
@@ -28,18 +29,11 @@ _UNDECLARED_VIEWS = (_aten.unsafe_split.Tensor, _aten.unsafe_split_with_sizes.de
 _ABOUT_MEMORY = (_aten.is_pinned.default, _aten.record_stream.default)
 
 
-def _complaint(what: str) -> str:
-    return (
+def _unsupported(what: str) -> NoReturn:
+    raise NotImplementedError(
         f"{what} is not supported on 8-bit or 4-bit optimizer state. Use its .clone(), which is a "
         "plain tensor, and assign any result back to the entry of optimizer.state."
     )
-
-
-def _unsupported(what: str) -> NoReturn:
-    raise NotImplementedError(_complaint(what))
-
-
-_NO_MEMORY = _complaint("Direct access to memory, as after `other.data = state`,")
 
 
 class Store:
@@ -72,9 +66,9 @@ class Store:
         with torch.inference_mode(False):
             self._set_edited(self.read(0, self.encoding.layout.numel))
 
-    def encode_edits(self) -> None:
+    def encode_edits(self, step: int = 0) -> None:
         if self.edited is not None:
-            self.encoding.encode(self.packed, self.read)
+            self.encoding.encode(self.packed, self.read, step)
             self._set_edited(None)
 
     def clear(self) -> None:
@@ -95,7 +89,7 @@ class CodedTensor(DispatchOnly):
         if view is not None:
             how = view.shape, view.stride(), view.storage_offset(), view.dtype
         with torch.inference_mode(False):
-            self = new_wrapper(cls, _NO_MEMORY, store.packed.device, *how)
+            self = new_wrapper(cls, store.packed.device, *how)
         self.store, self.encoding = store, store.encoding if how == whole else None
         return self
 
@@ -154,7 +148,7 @@ class CodedTensor(DispatchOnly):
         store = self.store
         if op.is_view or op in _UNDECLARED_VIEWS:
             stand_in = self._view_of(torch.empty(self._count, dtype=torch.float32, device="meta"))
-            return _each(op(stand_in, *args, **kwargs), Tensor, self._wrap_view)
+            return map_tensors(op(stand_in, *args, **kwargs), Tensor, self._wrap_view)
         if op in _ABOUT_MEMORY:
             return op(store.packed, *args, **kwargs)
         if op.overloadpacket.__name__.endswith("_like") or op.__name__.startswith("new_"):
@@ -216,6 +210,9 @@ class CodedTensor(DispatchOnly):
     def data_ptr(self) -> int:
         _unsupported("data_ptr()")
 
+    def apply_(self, callable: Callable[..., Any]) -> Tensor:
+        return self.copy_(self.clone().apply_(callable))
+
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         _unsupported("DLPack")
 
@@ -269,16 +266,9 @@ def stored_tensors(entry: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _each(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Change each `kind` in an op's arguments or results."""
-    if isinstance(value, list | tuple):
-        return [_each(item, kind, change) for item in value]
-    return change(value) if isinstance(value, kind) else value
-
-
 def _on_plain_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     stores: list[Store] = []
-    _each(written_arguments(op, args, kwargs), CodedTensor, lambda x: stores.append(x.store))
+    map_tensors(written_arguments(op, args, kwargs), CodedTensor, lambda x: stores.append(x.store))
     for store in stores:
         store.start_editing()
     # An op may resize its outputs, which are keywords. So it gets copies, and they are checked.
@@ -290,10 +280,12 @@ def _on_plain_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     written = list(map(id, written_arguments(op, (), kwargs)))
     kwargs = {
-        key: _each(value, CodedTensor, stand_in if id(value) in written else CodedTensor._plain)
+        key: map_tensors(
+            value, CodedTensor, stand_in if id(value) in written else CodedTensor._plain
+        )
         for key, value in kwargs.items()
     }
-    result = op(*_each(args, CodedTensor, CodedTensor._plain), **kwargs)
+    result = op(*map_tensors(args, CodedTensor, CodedTensor._plain), **kwargs)
     if any(plain.shape != coded.shape for plain, coded in outputs):
         _unsupported("Resizing an out= tensor")
     for plain, coded in outputs:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surestep.state import halves
+from surestep.state import halves, noise
 from surestep.state.codecs import CODECS
 from surestep.state.formats import BLOCK, Buffer, coded_buffers
 from surestep.state.layout import Layout, read_run
@@ -63,22 +63,46 @@ class Encoding:
             values = codec.decode(rows, scales.unsqueeze(1)).view(-1)
             yield slice(first - start, last - start), values[: last - first]
 
-    def encode(self, packed: Tensor, read: Callable[[int, int], Tensor]) -> None:
-        """Overwrite `packed`, rounding to nearest. `read` returns a run of the values as fp32."""
+    def encode(
+        self, packed: Tensor, read: Callable[[int, int], Tensor], edited_at: int | None = None
+    ) -> None:
+        """Overwrite `packed`. `read` returns a run of the values as fp32.
+
+        They round to nearest, unless they were edited at some step. Edits round stochastically, or
+        a small one that is made at every step would be lost every time.
+        """
         codec = CODECS[self.bits, self.signed]
         for first, last in chunks(0, self.layout.numel):
             codes, scales = self.run(packed, first, last)
-            new_codes, new_scales = codec.encode(_rows(read(first, last), len(scales), BLOCK), None)
+            rows = _rows(read(first, last), len(scales), BLOCK)
+            rounding = None if edited_at is None else self._noise(rows, edited_at)
+            new_codes, new_scales = codec.encode(rows, rounding)
             codes.copy_(new_codes.view(-1)[: len(codes)])
             scales.copy_(new_scales.view(-1))
+
+    def _noise(self, rows: Tensor, step: int) -> Tensor:
+        """Return noise that depends on the step and each block's values, but not on sharding."""
+        found = noise.patterns(noise.content_hashes(rows, step))
+        if self.bits == 8:
+            return found
+        # These levels are not exact floats, and their saved form is less so. Neither may move.
+        is_saved_form = ((halves.bits(rows) & 0xFFFF) == 0).all(-1, keepdim=True)
+        return noise.without_extremes(found).masked_fill(is_saved_form, noise.nearest_hash(4, True))
 
     def zeros(self, device: torch.device) -> Tensor:
         with torch.inference_mode(False):
             return torch.zeros(self.nbytes, dtype=torch.uint8, device=device)
 
 
+@dataclass(frozen=True, kw_only=True)
 class Converter:
     """Converts a whole slot to and from its saved form, with torch ops. A subclass has kernels."""
+
+    edited_at: int | None = None
+    """The step count, if values that are wider than the saved form are to be taken for edits."""
+
+    def is_edit(self, values: Tensor) -> bool:
+        return self.edited_at is not None and values.dtype != torch.bfloat16
 
     def decode(self, encoding: Encoding, packed: Tensor, flat: Tensor) -> None:
         """Write the values into `flat`, which is bf16 and on any device."""
@@ -87,7 +111,8 @@ class Converter:
 
     def encode(self, encoding: Encoding, packed: Tensor, values: Tensor) -> None:
         """Overwrite `packed` with `values`, which have any dtype, strides and device."""
-        encoding.encode(packed, lambda a, b: read_run(values, encoding.layout, a, b, packed.device))
+        read = partial(read_run, values, encoding.layout, device=packed.device)
+        encoding.encode(packed, read, self.edited_at if self.is_edit(values) else None)
 
 
 TORCH_OPS = Converter()

@@ -34,6 +34,8 @@ class Saving(NamedTuple):
     device: torch.device | None
     """Where the tensors go. None leaves them where they are."""
     compact: bool
+    layout: Layout
+    """The weight's."""
     coded_layout: Layout | None
     """The layout in which codes are saved as they are, or None to decode them."""
     converter: Converter
@@ -79,6 +81,11 @@ def recorded_layout(entry: Entry, shape: Dims) -> Layout:
     if entry[ORDER].is_complex() or tuple(sorted(order)) != row_major:
         raise StateError(f"'{ORDER}' is {order}, which is no order of {len(shape)} dimensions")
     return Layout(shape, tuple(map(int, order)))
+
+
+def step_of(entry: Entry) -> int:
+    """Return a checked entry's count of steps."""
+    return int(entry.get("step", 0))
 
 
 def is_plain(value: object, dtype: torch.dtype, device: torch.device) -> bool:

@@ -1,6 +1,7 @@
 """An elementwise rule's state. Its saved form is torch's: floats of the parameter's shape."""
 
 from collections.abc import Callable, Set
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from surestep.rules.declarations import ElementwiseRule
+from surestep.rules.tracing import LARGEST_ROOT
 from surestep.state import compact, raw_codes
 from surestep.state.coded import CodedTensor, Store
 from surestep.state.encoding import Converter, Encoding, chunks
@@ -21,8 +23,9 @@ from surestep.state.keeper import (
     check_shape,
     check_tensor,
     is_plain,
+    step_of,
 )
-from surestep.state.layout import Dims, Layout
+from surestep.state.layout import Dims, Layout, has_address
 from surestep.state.lookup import Lookup
 
 _encoding = lru_cache(maxsize=4096)(Encoding)
@@ -150,6 +153,24 @@ class SlotKeeper(Keeper):
             return CodedTensor(Store(value.store.encoding, torch.zeros_like(value.packed)))
         return torch.zeros_like(value)
 
+    def _without_overflows(self, entry: Entry, form: Format, keys: Set[str]) -> Entry:
+        """Start elements afresh whose wide second moment has overflowed, and must now be encoded.
+
+        In torch those weights stop for good. In a block, they would make 63 others NaN.
+        """
+        wide = {
+            key: value.detach()
+            for key in keys & {*form.coded_keys}
+            if isinstance(value := entry.get(key), Tensor) and has_address(value) and value.numel()
+        }
+        for key in [key for key in wide if not self._slots[key].signed]:
+            if wide[key].amax().item() >= LARGEST_ROOT**2 * 4:
+                is_lost = wide[key] >= LARGEST_ROOT**2 * 4
+                wide = {
+                    k: value.masked_fill(is_lost.to(value.device), 0) for k, value in wide.items()
+                }
+        return entry | wide
+
     def convert(
         self,
         entry: Entry,
@@ -159,9 +180,10 @@ class SlotKeeper(Keeper):
         keys: Set[str],
         converter: Converter,
     ) -> Entry:
+        entry = self._without_overflows(entry, form, keys)
         live = super().convert(entry, form, layout, device, keys, converter)
         for key in form.coded_keys:
-            live[key].store.encode_edits()
+            live[key].store.encode_edits(converter.edited_at or 0)
         # As in torch, keep a slot whose flag is off, in case it is switched on again.
         for key in (keys & entry.keys() & self._slots.keys()) - {*form.keys}:
             if isinstance(value := entry[key], Lookup):
@@ -185,13 +207,15 @@ class SlotKeeper(Keeper):
             if value is None:
                 continue
             encoding = getattr(value, "encoding", None)
-            if packs := how.coded_layout and key in form.coded_keys:
-                encoding = self._encoding(key, form, how.coded_layout)
+            is_coded = key in form.coded_keys
+            if (packs := is_coded and how.coded_layout) or (is_coded and not _is_current(value)):
+                encoding = self._encoding(key, form, how.coded_layout or how.layout)
             if encoding and not (_is_current(value) and value.encoding == encoding):
                 # Encode it as the next step would, so that every rank saves the same form.
                 self._check(entry, form, shape)
+                as_edit = replace(converter, edited_at=step_of(entry))
                 value = CodedTensor.of(
-                    _decoded(value, None, converter), encoding, value.device, converter
+                    _decoded(value, None, converter), encoding, value.device, as_edit
                 )
             saved[key] = (
                 compact.pack(value, device)

@@ -1,7 +1,6 @@
 """Turn emitted vector code into a function that can be called, for the CPU that runs it."""
 
 import os
-import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -10,8 +9,8 @@ from llvmlite import binding, ir
 
 from surestep.backends.llvm.simd import Function
 from surestep.backends.llvm.threads import NativeFunction
+from surestep.backends.lock import COMPILING
 
-_LOCK = threading.RLock()
 _NAME = "surestep_kernel"
 _ENGINES: list[Any] = []
 """Each owns a kernel's code, which a thread may still be running when Python exits."""
@@ -67,7 +66,7 @@ class Compiled:
     """A native function of one address. It lives as long as the process."""
 
     def __init__(self, emit: Callable[[Function], None]) -> None:
-        with _LOCK:
+        with COMPILING:
             machine, source = _machine(), ir.Module(_NAME, ir.Context())
             source.triple, source.data_layout = machine.triple, str(machine.target_data)
             with Function(source, _NAME) as function:
@@ -81,5 +80,5 @@ class Compiled:
             self.function = NativeFunction(engine.get_function_address(_NAME))
 
     def assembly(self) -> str:
-        with _LOCK:
+        with COMPILING:
             return str(_machine().emit_assembly(binding.parse_bitcode(self._optimised)))

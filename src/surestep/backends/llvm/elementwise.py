@@ -3,7 +3,7 @@
 from surestep.backends.contract import Variant
 from surestep.backends.llvm.codecs import CODECS, Plain, Unsigned4
 from surestep.backends.llvm.driver import Work, is_narrow
-from surestep.backends.llvm.noise import Noise, next_hashes
+from surestep.backends.llvm.noise import Noise, input_bits, next_hashes
 from surestep.backends.llvm.ops import OPS
 from surestep.backends.llvm.simd import F32, F64, I32, Function, Value, minimum
 from surestep.backends.llvm.tile import TILE, Tile
@@ -117,7 +117,7 @@ def update(function: Function, work: Work) -> None:
     carried = _carried(program) if form.is_quantised and is_narrow(work.variant) else None
     # With all loads ahead of the arithmetic, an 8-bit step is about 3% faster.
     inputs = [x for x in nodes(program.slots) if not x.args and x.rate == Rate.ELEMENT]
-    tile = Tile(function, len(form.slots), len(carried or ()))
+    tile = Tile(function, len(form.slots), len(carried or ()) + 1)
     codecs = [CODECS[form.bits, slot.signed](work, tile, slot.key) for slot in form.slots]
     written = [] if work.variant.program.keeps_slots else codecs
 
@@ -141,12 +141,14 @@ def update(function: Function, work: Work) -> None:
                 for node in inputs:
                     vector.value(node)
                 new = list(map(vector.value, program.slots))
+                bits = input_bits(function, *map(vector.value, work.variant.noise_inputs))
                 if carried is None:
-                    vector.store_weights(program.weight, noise)
+                    vector.store_weights(program.weight, noise.given(bits))
                 else:
-                    kept.append({node: tile.keep(vector.value(node)) for node in carried})
+                    loads = {node: tile.keep(vector.value(node)) for node in carried}
+                    kept.append((loads, tile.keep(bits)))
                 for codec, value in zip(written, new):
-                    codec.store(offset, value)
+                    codec.store(offset, value, bits)
             for codec in written:
                 codec.close()
 
@@ -155,8 +157,9 @@ def update(function: Function, work: Work) -> None:
 
         for block in tile.blocks(start, count):
             noises = work.noise.vectors(weight_hashes[tile.row])
-            for (offset, noise), loads in zip(noises.items(), kept):
+            for (offset, noise), (loads, load_bits) in zip(noises.items(), kept):
                 known = coefficients | {node: load() for node, load in loads.items()}
-                _Vector(work, codecs, block, offset, known).store_weights(program.weight, noise)
+                vector = _Vector(work, codecs, block, offset, known)
+                vector.store_weights(program.weight, noise.given(load_bits()))
             for codec in written:
                 codec.write(block)

@@ -8,6 +8,7 @@ import torch
 from surestep.backends.llvm import halves
 from surestep.backends.llvm.codecs import load_nibbles, pack_nibbles
 from surestep.backends.llvm.driver import Work
+from surestep.backends.llvm.noise import input_bits
 from surestep.backends.llvm.selection import Selection
 from surestep.backends.llvm.simd import (
     F32,
@@ -92,8 +93,9 @@ def update(function: Function, work: Work) -> None:
                 denominator = v.load(at).sqrt() + eps
                 direction = select(denominator.equals(0.0), 0.0, m.load(at) / denominator)
                 [direction] = work.narrow(fma(a.load(at), alpha.to(F32), direction))
-                w = fma(direction, descent, work.weights.load(first + at) * decay)
-                work.weights.store(first + at, w, noise)
+                w, g = work.weights.load(first + at), work.gradient(first + at)
+                noise = noise.given(input_bits(function, g.to(F32), w.to(F32)))
+                work.weights.store(first + at, fma(direction, descent, w * decay), noise)
                 left.append(a.load(at) * (1.0 - alpha).to(F32))
                 a[at], m[at], v[at] = left[-1], zero.splat(), zero.splat()
             error.observe(run, left)

@@ -57,8 +57,8 @@ class Work:
         )
         return noise.block_hashes(key, self.step_number, blocks)
 
-    def _weight_noise(self) -> Tensor | int:
-        return noise.for_weight(noise.element_noise(self.hashes).flatten(1))
+    def _weight_noise(self, inputs: Tensor | int) -> Tensor | int:
+        return noise.for_weight(noise.patterns(self.hashes).flatten(1), inputs)
 
     def narrow(self, *values: Tensor) -> list[Tensor]:
         """Convert values to the precision of the arithmetic."""
@@ -69,12 +69,13 @@ class Work:
             return halves.join(self.arrays["weight"], self.arrays[RESIDUAL])
         return self.arrays["weight"].to(self.variant.compute_dtype)
 
-    def store_weights(self, w: Tensor) -> None:
+    def store_weights(self, w: Tensor, inputs: Tensor | int) -> None:
+        """`inputs` are the bits that `noise.input_bits` gives."""
         dtype = self.variant.weight_dtype
         if self.variant.format.compensated:
-            w, self.arrays[RESIDUAL] = halves.split(w, dtype, self._weight_noise())
+            w, self.arrays[RESIDUAL] = halves.split(w, dtype, self._weight_noise(inputs))
         elif self.variant.stochastic:
-            w = halves.round_stochastic(w, dtype, self._weight_noise())
+            w = halves.round_stochastic(w, dtype, self._weight_noise(inputs))
         elif dtype in HALF_DTYPES:
             w = halves.round_nearest(w, dtype)
         self.arrays["weight"] = w

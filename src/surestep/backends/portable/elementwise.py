@@ -49,6 +49,8 @@ def update(work: Work) -> None:
     wide: dict[Expr, Tensor] = {}
     coefficients = [tracing.evaluate(node, wide, ops, read) for node in program.coefficients]
     known = dict(zip(program.coefficients, work.narrow(*coefficients)))
+    sources = work.variant.noise_inputs
+    inputs = noise.input_bits(*(tracing.evaluate(x, known, ops, read) for x in sources))
     outputs = [program.weight, *program.slots]
     order = [node for node in tracing.nodes(outputs) if node.rate > Rate.TENSOR]
     last_users = {arg: node for node in order for arg in node.args if arg not in outputs}
@@ -59,7 +61,7 @@ def update(work: Work) -> None:
     w, *slots = map(known.__getitem__, outputs)
     known.clear()
 
-    work.store_weights(w)
+    work.store_weights(w, inputs)
     hashes = work.hashes if form.bits <= 16 else None
     for slot, values in zip(form.slots, () if program.keeps_slots else slots):
         if hashes is None:
@@ -68,7 +70,7 @@ def update(work: Work) -> None:
             _store_rounded(work, form, slot, values, None)
         else:
             hashes = hashes if slot.shares_noise else noise.next_hashes(hashes)
-            _store_rounded(work, form, slot, values, noise.element_noise(hashes).flatten(1))
+            _store_rounded(work, form, slot, values, noise.patterns(hashes).flatten(1) ^ inputs)
 
 
 def _load(work: Work, form: SlotFormat, slot: Slot) -> Tensor:

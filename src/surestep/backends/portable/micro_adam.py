@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from surestep.backends.portable.driver import Work
-from surestep.state import halves
+from surestep.state import halves, noise
 from surestep.state.codecs import pack_nibbles, unpack_nibbles
 from surestep.state.formats import (
     BLOCK,
@@ -46,7 +46,9 @@ def update(work: Work) -> None:
     denominator = v.sqrt() + eps.float()
     direction = (m / denominator).where(denominator != 0, 0.0) + alpha.float() * error
 
-    work.store_weights(decay * work.load_weights() - step_size * direction)
+    w = work.load_weights()
+    inputs = noise.input_bits(work.arrays["grad"].float(), w.float())
+    work.store_weights(decay * w - step_size * direction, inputs)
     # Padding repeats the last real element, so it moves neither bound.
     error = error.where(is_real, error.gather(1, lengths - 1))
     _store_error(work, form, (1 - alpha).float() * error)

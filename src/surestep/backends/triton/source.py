@@ -129,15 +129,18 @@ def update(variant: Variant) -> Any:
     if form.is_quantised:
         # Several threads read each scale, and all must have it before one overwrites it.
         body.lines.append("tl.debug_barrier()")
+    sources = [f"bits({x.op})" for x in variant.noise_inputs]
+    inputs = body.assign("input_bits({}, {})", *sources, *["tl.zeros(weight.shape, tl.int32)"] * 2)
     # The weights go first, which frees their registers.
     how = "COLUMNS, CODE, ROUNDING, RUN"
     if not program.keeps_weight:
-        body.lines.append(f"store_weights(row, start, count, {weight}, hashes, {how})")
+        body.lines.append(f"store_weights(row, start, count, {weight}, hashes, {inputs}, {how})")
     hashes, stride = "hashes", variant.lane_stride
     for slot, value, how in zip(form.slots, () if program.keeps_slots else slots, formats):
         if variant.only_copies:
             hashes = body.assign("hashes * 0 + {}", nearest_hash(form.bits, slot.signed))
         elif not slot.shares_noise:
             hashes = body.assign("next_hashes({})", hashes)
-        body.lines.append(f"store_slot(row, start, count, {value}, {hashes}, {how}, {stride})")
+        noise = f"{hashes}, {inputs}"
+        body.lines.append(f"store_slot(row, start, count, {value}, {noise}, {how}, {stride})")
     return _function("rule", _UPDATE_SIGNATURE, *body.lines)

@@ -1,0 +1,76 @@
+"""What a state dict records beside torch's keys: the options, and the shapes of compact state.
+
+The record is the dict's attribute `_metadata`, as with a module's state dict. As a key, distributed
+checkpoint would demand it of every checkpoint, and so refuse torch's and those of earlier releases.
+"""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from surestep.optimizers.clipping import Limit
+from surestep.optimizers.options import Options
+from surestep.state.layout import Dims
+
+_KEY = "surestep"
+_KEPT = ("state_bits", "weight_rounding", "seed")
+"""A run may change these at a restart, but should not do so by mistake."""
+_FIXED = ("matrices", "split_rows")
+"""With other values, the saved momentum would belong to another rule."""
+
+
+def _number(limit: Limit) -> float | None:
+    return None if limit is None else float(limit)
+
+
+def attached(
+    state_dict: dict[str, Any], settings: list[Options], limit: Limit, shapes: dict[Any, Dims]
+) -> dict[str, Any]:
+    """Return the state dict with its record, which is plain data."""
+    result: Any = OrderedDict(state_dict)
+    groups = [asdict(options) | {"seed": int(options.seed)} for options in settings]
+    result._metadata = {_KEY: {"groups": groups, "max_grad_norm": _number(limit), "shapes": shapes}}
+    return result  # type: ignore[no-any-return]
+
+
+class Record:
+    """A loaded record. It is empty for another library's checkpoint, or an earlier release's."""
+
+    def __init__(self, state_dict: object) -> None:
+        self._found: Mapping[str, Any] = getattr(state_dict, "_metadata", {}).get(_KEY, {})
+        self.shapes: Mapping[Any, Dims] = self._found.get("shapes", {})
+
+    def compare(self, order: list[int], settings: list[Options], limit: Limit) -> list[str]:
+        """Return the settings that differ, or raise ValueError for one that must not.
+
+        `order` has the index of each live group's saved one.
+        """
+        changes = []
+        saved = self._found.get("groups", ())
+        # Whoever has added or removed a group has left the record behind.
+        for index, options in zip(order, settings) if len(saved) == len(order) else ():
+            for key, new in asdict(options).items():
+                if (old := saved[index].get(key, new)) == new:
+                    continue
+                if key in _FIXED:
+                    raise ValueError(
+                        f"it was saved with {key}={old!r}, and this optimizer has {key}={new!r}, "
+                        "which gives other updates. Construct it with the saved value."
+                    )
+                if key in _KEPT:
+                    changes.append(f"{key} from {old!r} to {new!r}")
+        if self._found and (old := self._found["max_grad_norm"]) != (new := _number(limit)):
+            changes.append(f"max_grad_norm from {old} to {new}")
+        return list(dict.fromkeys(changes))
+
+
+def warn_of_changes(changes: list[str]) -> None:
+    if changes:
+        warnings.warn(
+            f"Loading this checkpoint changes the run's {', and '.join(changes)}, since the "
+            "optimizer keeps what it was constructed with. To go on as before, construct it with "
+            "the saved values.",
+            stacklevel=2,
+        )

@@ -1,0 +1,171 @@
+"""One step of `step_in_backward`, from its first gradient to `step()`."""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surestep._torch_private import backward_pass, version
+from surestep.backends.contract import Hyper
+from surestep.optimizers import buckets, hazards
+from surestep.optimizers.base import FusedOptimizer, all_params, labels
+from surestep.optimizers.buckets import Bucket, Taken
+from surestep.optimizers.spent import Ledger, Receipt
+from surestep.planning import parameters, shards, subclasses
+from surestep.planning.parameters import Request
+from surestep.planning.planner import Planner
+
+
+class Round:
+    """What a step reads from the groups, once, and the gradients that it has taken.
+
+    A trial holds its buckets back until `step()`. So whatever the loop does wrong with the
+    gradients in between is refused before any weight changes.
+    """
+
+    def __init__(self, optimizer: FusedOptimizer, planners: list[Planner], is_trial: bool) -> None:
+        self._optimizer: FusedOptimizer = weakref.proxy(optimizer)
+        groups, params = optimizer.param_groups, all_params(optimizer.param_groups)
+        hazards.refuse_flat_buffers(params)
+        self._settings, self._hyper, structures = optimizer._read_groups()
+        self._remote_versions = list(map(version, self._hyper.remote.values()))
+        places = [(g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))]
+        self._places: dict[int, tuple[int, Hashable]] = {
+            id(param): (index, (g, i, self._settings[g], structures[g]))
+            for index, (param, (g, i)) in enumerate(zip(params, places))
+        }
+        """For each parameter: its index among all, and all on which its plan depends."""
+        self._labels, self._capacity = labels(groups), buckets.capacity(params)
+        self._planners = planners
+        """One for the first bucket of a step, one for the second, and so on."""
+        self.is_trial, self.ledger = is_trial, Ledger()
+        self.taken: dict[int, Taken] = {}
+        self._filling: dict[Any, Bucket] = {}
+        """By device and stream."""
+        self._held: list[Bucket] = []
+        self._weight_versions: dict[int, int] = {}
+        self.is_spoilt: dict[torch.device, Tensor] = {}
+        """Whether a non-finite gradient has stopped the step's updates on a device."""
+
+    @cached_property
+    def _requests(self) -> list[Request]:
+        return self._optimizer._step_requests(self._optimizer.param_groups, self._settings)
+
+    def holds_signals(self, count: int, is_repeated: bool) -> bool:
+        """Say whether a signal must wait for `step()`, since some of `count` updates may follow.
+
+        Between passes a repeated one does not, so that Ctrl-C works if `step()` never comes.
+        """
+        is_partial = len(self.taken) < count or bool(self._filling)
+        return backward_pass() is not None or (is_partial and not is_repeated)
+
+    def take(self, param: Tensor, grad: Tensor) -> None:
+        if id(param) not in self._places:
+            return
+        label, part = self._labels[self._places[id(param)][0]], shards.local(grad)
+        if self.is_trial or part.layout != torch.strided:
+            parameters.require_sound(label, *map(subclasses.unwrapped, (shards.local(param), part)))
+            self._weight_versions[id(param)] = version(param)
+        shards.wait_for_offload(param)
+        lane = part.device, buckets.current_stream(part.device)
+        if (bucket := self._filling.get(lane)) is None:
+            bucket = self._filling[lane] = Bucket(*lane)
+        self.taken[id(param)] = bucket.take(param, grad, Receipt(label, self.ledger, part))
+        if bucket.nbytes >= self._capacity:
+            self._close(self._filling.pop(lane))
+
+    def close_buckets(self) -> None:
+        for lane in list(self._filling):
+            self._close(self._filling.pop(lane))
+
+    def _close(self, bucket: Bucket) -> None:
+        if not self.is_trial:
+            self._apply(bucket)
+            return
+        self._held.append(bucket)
+        in_memory = [each for each in self._held if each.file is None]
+        if sum(each.nbytes for each in in_memory) >= self._capacity:
+            for each in in_memory:
+                each.park()
+
+    def _apply(self, bucket: Bucket) -> None:
+        optimizer, count = self._optimizer, len(self.ledger.withheld)
+        if count == len(self._planners):
+            self._planners.append(optimizer._planner.sibling())
+        params = [each.param for each in bucket.members]
+        places = [self._places[id(param)] for param in params]
+        # A planner looks at all the state that it is given, so it gets this bucket's alone.
+        state = {param: optimizer.state[param] for param in params if param in optimizer.state}
+        is_new = len(state) < len(params)
+
+        def on_update(updated: Sequence[Tensor]) -> None:
+            optimizer.state.update({param: state[param] for param in updated})
+            bucket.drop(updated)
+
+        try:
+            with torch.no_grad(), bucket.on_its_stream():
+                bucket.unpark()
+                is_spoilt = bucket.measure() | self.is_spoilt.get(bucket.device, False)
+                self._planners[count].step(
+                    params,
+                    state,
+                    self._hyper,
+                    [settings for _, settings in places],
+                    lambda _: [self._requests[index] for index, _ in places],
+                    on_update=on_update,
+                    grads=[each.wrap(each.part) for each in bucket.members],
+                    scale=torch.where(is_spoilt, torch.nan, 1.0),
+                )
+            bucket.drop(params)
+            self.ledger.withheld.append(is_spoilt)
+            self.is_spoilt[bucket.device] = is_spoilt
+        finally:
+            # After a refusal or a failure, the parameters that are left keep their gradients.
+            for each in bucket.members:
+                del self.taken[id(each.param)]
+            bucket.give_back()
+        if is_new:
+            bucket.return_free_memory()
+
+    def is_cleared(self) -> bool:
+        """Say whether the loop has cleared all the gradients. Raise if it has cleared only some."""
+        changed = [each for each in self.taken.values() if not each.is_in_place]
+        if 0 < len(changed) < len(self.taken):
+            raise self.replaced(changed[0])
+        return bool(changed)
+
+    def replaced(self, taken: Taken) -> Exception:
+        return self.ledger.refusal(
+            f"The gradient of {taken.receipt.label} was cleared or replaced after step_in_backward "
+            "had taken it. Freeze the parameter, or change its gradient with param.register_hook, "
+            "which runs earlier, or take ordinary steps. To go on, call optimizer.zero_grad()."
+        )
+
+    def late_change(self, hyper: Hyper) -> str | None:
+        """Say what has changed since the first gradient that should have changed the update."""
+        for key, taken in self.taken.items() if self.is_trial else ():
+            if version(taken.param) != self._weight_versions[key]:
+                return f"The value of {taken.receipt.label}"
+        old, count = self._hyper, min(len(hyper.values), len(self._hyper.values))
+        is_same = np.array_equal(hyper.values[:count], old.values[:count]) and all(
+            hyper.remote.get(cell) is tensor and version(tensor) == before
+            for (cell, tensor), before in zip(old.remote.items(), self._remote_versions)
+        )
+        return None if is_same else "A hyperparameter"
+
+    def finish(self) -> None:
+        """Apply a trial's buckets, and any that a failed backward pass has left."""
+        self.is_trial = False
+        while self._held:
+            self._apply(self._held.pop(0))
+        self.close_buckets()
+
+    def release(self, gives_back: bool) -> None:
+        """Let go of the gradients that have not been applied."""
+        for bucket in [*self._held, *self._filling.values()]:
+            bucket.give_back() if gives_back else bucket.discard()
+        self._held, self._filling = [], {}

@@ -1,0 +1,32 @@
+"""Learn what a device has computed, without waiting for it."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surestep.planning import capture
+
+
+class Poll:
+    """Flags go in as tensors and come out as bools, in order: from a GPU, a few calls later."""
+
+    def __init__(self) -> None:
+        self._pending: deque[tuple[Tensor, Any]] = deque()
+
+    def exchange(self, *flags: Tensor) -> list[bool]:
+        """Send these flags on their way, and return all that have arrived."""
+        if capture.is_active():  # Replays run no Python, and a capture allows no query.
+            return []
+        for flag in flags:
+            if flag.is_cuda:
+                copy = torch.empty((), dtype=flag.dtype, device="cpu", pin_memory=True)
+                copy.copy_(flag, non_blocking=True)
+                self._pending.append((copy, torch.cuda.current_stream(flag.device).record_event()))
+            else:
+                self._pending.append((flag, None))
+        arrived = []
+        while self._pending and ((event := self._pending[0][1]) is None or event.query()):
+            arrived.append(bool(self._pending.popleft()[0]))
+        return arrived
