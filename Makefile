@@ -9,7 +9,7 @@ READY := $(VENV)/.ready$(if $(TORCH),-torch-$(TORCH))
 JOBS ?= auto
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS)
 
-.PHONY: demo bench lint test test-all torch-version llvmlite-check triton-check
+.PHONY: demo bench lint test test-all torch-version cpu-only-check llvmlite-check triton-check
 .PHONY: gpu-check gpu-tests gpu-report has-device
 
 demo: $(READY)
@@ -38,6 +38,23 @@ torch-version: $(READY)
 	found = str(torch.__version__); print('torch', found); \
 	Specifier('==$(TORCH)').contains(found, prereleases=True) \
 	or sys.exit('That is not torch $(TORCH). Delete $(VENV) and run this again.')"
+
+# A build without CUDA, as on every Mac, lacks some of torch's private functions.
+CPU_ONLY := 2.13.0+cpu
+CPU_BIN := .venvs/cpu-only/bin
+CORE_TESTS := tests/test_torch_private.py tests/state/test_coded.py tests/state/test_shared.py \
+	$(patsubst %,tests/optimizers/test_%.py,adam checkpoint compact spent safe_loading released_pickles)
+
+cpu-only-check: .venvs/cpu-only/.ready
+	$(CPU_BIN)/python -c "import torch; assert not torch.backends.cuda.is_built()"
+	OMP_NUM_THREADS=1 $(CPU_BIN)/python -m pytest -q -n $(JOBS) $(CORE_TESTS)
+	$(CPU_BIN)/surestep doctor
+	$(CPU_BIN)/python examples/demo.py --steps 5
+
+.venvs/cpu-only/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(CPU_BIN)/python -m pip install --quiet --editable . "torch==$(CPU_ONLY)" pytest pytest-xdist hypothesis
+	touch $@
 
 # The oldest that pyproject.toml allows, beside the environment's own. `make test` has the newest.
 LLVMLITE := 0.43.0
@@ -68,7 +85,8 @@ DEVICE := cuda
 REPORT := gpu-report.json
 # Most important first.
 GPU_TESTS := tests/backends/test_agreement.py tests/backends/triton/test_gpu.py \
-	tests/optimizers/test_in_backward.py tests/distributed/test_gpu.py tests/rules \
+	tests/optimizers/test_in_backward.py tests/optimizers/test_spent.py \
+	tests/distributed/test_gpu.py tests/rules \
 	tests/planning tests/optimizers/test_low_precision.py \
 	tests/optimizers/test_micro_adam.py tests/optimizers/test_muon.py tests/optimizers/test_clipping.py \
 	tests/optimizers/test_checkpoint.py tests/state
@@ -98,7 +116,7 @@ gpu-report:
 
 # One pip command, so that the other packages are chosen to suit that torch and cannot replace it.
 # Beside an older torch, torchao would keep transformers from loading.
-NEWEST_ONLY := torchao bitsandbytes deepspeed trl
+NEWEST_ONLY := torchao bitsandbytes deepspeed trl timm sentence-transformers
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

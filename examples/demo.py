@@ -19,6 +19,7 @@ OPTIMIZERS = {
     "torch.optim.AdamW": (torch.optim.AdamW, {}),
     "torch.optim.AdamW(fused=True)": (torch.optim.AdamW, {"fused": True}),
     "surestep.AdamW": (surestep.AdamW, {}),
+    "surestep.AdamW(state_bits=16)": (surestep.AdamW, {"state_bits": 16}),
     "surestep.AdamW(state_bits=8)": (surestep.AdamW, {"state_bits": 8}),
     "surestep.AdamW(state_bits=4)": (surestep.AdamW, {"state_bits": 4}),
 }
