@@ -9,6 +9,7 @@ import torch
 
 from surestep import _torch_private as private
 from surestep.backends.llvm import threads
+from tests.support import needs_torch
 
 
 def test_the_guard_tells_every_difference_but_the_address():
@@ -85,3 +86,39 @@ def test_bf16_products_are_chosen_only_where_the_cpu_has_them():
 def test_a_disabled_function_is_told_from_others():
     functions = [torch.compiler.disable(lambda: None), lambda: None]
     assert list(map(private.is_hidden_from_dynamo, functions)) == [True, False]
+
+
+def test_data_parallel_looks_its_copying_method_up_on_the_instance():
+    module, replica = torch.nn.ReLU(), torch.nn.ReLU()
+    assert getattr(module, private.REPLICATE)() is not module
+    vars(module)[private.REPLICATE] = lambda: replica
+    assert torch.nn.parallel.replicate(module, [0], detach=True) == [replica]
+
+
+@needs_torch("2.6")
+def test_the_chosen_backend_has_the_options_applied():
+    inductor = private.chosen_backend({"mode": "reduce-overhead"})
+    assert (inductor.compiler_name, inductor.config) == ("inductor", {"triton.cudagraphs": True})
+    custom = private.chosen_backend({"backend": lambda *_, options: options, "options": {"a": 1}})
+    assert custom(None, []) == {"a": 1}
+
+
+@needs_torch("2.6")
+def test_a_backend_learns_which_function_its_graph_holds_whole():
+    names = []
+
+    def backend(graph, _):
+        names.append(private.function_compiled_whole())
+        return graph
+
+    def whole(x):
+        return x + 1
+
+    def broken(x):
+        y = x + 1
+        torch._dynamo.graph_break()
+        return y
+
+    for function in (whole, broken):
+        torch.compile(function, backend=backend)(torch.ones(1))
+    assert names == ["whole", None]

@@ -217,6 +217,34 @@ def checkpointed_module(module: torch.nn.Module) -> object:
     return dict(module.named_children()).get("_checkpoint_wrapped_module")
 
 
+REPLICATE = "_replicate_for_data_parallel"
+"""The method by which `nn.DataParallel` copies each module. No hook tells of such a copy."""
+
+
+def chosen_backend(options: dict[str, Any]) -> Any:
+    """Return the backend that `torch.compile(**options)` would use, with its settings applied.
+
+    Nothing public applies a `mode` to Inductor, short of compiling a function with it.
+    """
+    private: Any = torch
+    default = getattr(torch.compiler, "get_default_backend", lambda: "inductor")
+    backend = default() if options.get("backend") is None else options["backend"]
+    settings = [options.get(name) for name in ("mode", "options", "dynamic")]
+    if backend != "inductor":
+        return private._TorchCompileWrapper(backend, *settings)
+    name = [options["name"]] if "name" in options else []  # Older torch has no such option.
+    return private._TorchCompileInductorWrapper(*settings, *name)
+
+
+def function_compiled_whole() -> str | None:
+    """In a backend, return the name of the graph's function, or None if a break ends the graph.
+
+    The graph itself does not name its function, and DDP hands the backend pieces of it.
+    """
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return None if tracer.output.compile_subgraph_reason.graph_break else tracer.f_code.co_name
+
+
 _idle_patches: list[AbstractContextManager[None]] = []
 """Making a patch defines a class, which is too slow for every call of a block."""
 

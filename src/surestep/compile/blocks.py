@@ -9,9 +9,9 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from types import FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +23,12 @@ from surestep._torch_private import (
     settings_for_blocks,
 )
 from surestep.compile import require_recent_torch
+from surestep.compile.copies import follow_copies, unfollow_copies
 from surestep.compile.coverage import BlockReport, measure
 from surestep.compile.discovery import Blocks, find_blocks
 from surestep.compile.functions import inside_decorators, is_torchs, renamed
+from surestep.compile.runs import Outcome, ReportingBackend, Run
+from surestep.compile.wrappers import replace_forward, wrapped_method
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -54,6 +57,10 @@ def _call_forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(block).forward(block, *args, **kwargs)
 
 
+def _on_owner(function: Any, method: MethodType, /, *args: Any, **kwargs: Any) -> Any:
+    return function(method.__self__, *args, **kwargs)
+
+
 class _Compiler:
     """The compiled functions that the blocks of one model share, also with its copies."""
 
@@ -67,14 +74,19 @@ class _Compiler:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Compiler, (self.options,)
 
+    @cached_property
+    def _backend(self) -> ReportingBackend:
+        return ReportingBackend(self.options)
+
     def compiled(self, function: Any, block: nn.Module, inputs: Any) -> Callable[..., Any]:
         key = function, _kind(block), _shapes(inputs)
         if key not in self._functions:
-            options = dict(self.options)
+            options = {**self.options, "backend": self._backend}
             # After a graph break, the frames of a block's children are compiled on their own.
             if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
                 options.setdefault("isolate_recompiles", True)
             name = f"{type(block).__name__}.forward[{next(_numbers)}]"
+            self._backend.forwards.add(name)
             self._functions[key] = torch.compile(renamed(function, name), **options)
         compiled = self._functions[key]
 
@@ -85,25 +97,52 @@ class _Compiler:
         return call
 
 
+class _Binding(NamedTuple):
+    """What the first call of a block settles."""
+
+    block_class: type
+    call: Callable[..., Any]
+    """Takes the plain `forward` of the block or of a replica, and then the inputs."""
+    numel: int
+
+
 class _CompiledForward:
-    """Stands in for one block's `forward`. Hooks, FSDP's included, run outside it."""
+    """Stands in for one block's `forward`. Hooks, FSDP's included, run outside it.
+
+    Pickles hold this class and `_Compiler` by name, so their names and states have to stay.
+    """
+
+    __self__: nn.Module
+    custom: Any
+    """A `forward` that had been set on the instance, or None."""
 
     def __init__(self, block: nn.Module, compiler: _Compiler, custom: Any) -> None:
-        self.__self__, self.compiler = block, compiler
-        self.custom = custom
-        """A `forward` that had been set on the instance, or None."""
-        self._compiled: tuple[type, Callable[..., Any]] | None = None
+        self.__setstate__({"__self__": block, "compiler": compiler, "custom": custom})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_compiled": None}
+        state = {name: vars(self)[name] for name in ("__self__", "compiler", "custom")}
+        return {**state, "_compiled": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__self__, self.custom = state["__self__"], state["custom"]
+        self._origin: _CompiledForward | None = None
+        self.use(state["compiler"])
+        follow_copies(self.__self__, self._serve_copy)
+
+    def use(self, compiler: _Compiler) -> None:
+        self.compiler, self.outcome = compiler, Outcome.NOT_CALLED
+        self._compiled: _Binding | None = None
+
+    def _serve_copy(self, twin: nn.Module, is_replica: bool) -> None:
+        # A wrapper around this one is tied to the original block, compiled or not.
+        if vars(twin).get("forward") is self:
+            vars(twin)["forward"] = forward = _CompiledForward(twin, self.compiler, self.custom)
+            # A replica lasts for one step and lists no parameters, so its original stands for it.
+            forward._origin = (self._origin or self) if is_replica else None
 
     @property
     def __wrapped__(self) -> Any:
         return self.custom or MethodType(type(self.__self__).forward, self.__self__)
-
-    @property
-    def has_run(self) -> bool:
-        return self._compiled is not None
 
     @property
     def compiles(self) -> bool:
@@ -124,24 +163,33 @@ class _CompiledForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _is_exporting():
             return self.__wrapped__(*args, **kwargs)
+        origin = self._origin or self
+        binding = origin._compiled
         # FSDP2 changes a block's class.
-        if self._compiled is None or self._compiled[0] is not type(self.__self__):
-            self._compiled = type(self.__self__), self._bind((args, kwargs))
-        return self._compiled[1](*args, **kwargs)
+        if binding is None or binding.block_class is not type(origin.__self__):
+            block, call = origin.__self__, origin._bind((args, kwargs))
+            numel = sum(param.numel() for param in block.parameters())
+            binding = origin._compiled = _Binding(type(block), call, numel)
+        with Run(self.__self__, binding.numel) as run:
+            output = binding.call(self.__wrapped__, *args, **kwargs)
+        # A call that raises does not count. That is how checkpointing cuts its second call short.
+        self.outcome = origin.outcome = run.outcome
+        return output
 
     def _bind(self, inputs: Any) -> Callable[..., Any]:
         """Choose the function at the first call, when FSDP shows the parameters whole."""
-        block, forward = self.__self__, type(self.__self__).forward
+        block, method = self.__self__, self.__wrapped__
         compiled = partial(self.compiler.compiled, block=block, inputs=inputs)
-        if _warn_if_hidden([block]):
-            return partial(self.__wrapped__)
-        if self.custom or type(forward) is not FunctionType:
-            return partial(compiled(_call), self.__wrapped__)
+        if _warn_if_hidden([block]) or not self.compiles:
+            return _call
+        is_own = isinstance(method, MethodType) and method.__self__ is block
+        if not is_own or type(forward := method.__func__) is not FunctionType:
+            return compiled(_call)
+        if not is_torchs(forward):
+            return partial(_on_owner, inside_decorators(forward, compiled))
         # Dynamo does not start in torch's own files, but it follows a call into them. The call
         # takes the block, since torch 2.6 would compile again for each bound method.
-        if is_torchs(forward):
-            return partial(compiled(_call_forward), block)
-        return partial(inside_decorators(forward, compiled), block)
+        return compiled(_call) if self.custom else partial(_on_owner, compiled(_call_forward))
 
 
 def _is_exporting() -> bool:
@@ -160,12 +208,32 @@ def _warn_if_hidden(blocks: list[nn.Module]) -> bool:
     return hidden
 
 
+def _install(block: nn.Module, compiler: _Compiler) -> None:
+    """Compile beneath any wrappers on the instance, which is where later ones would leave it.
+
+    Traced, a wrapper would take the decorators of `forward` into the graph as well.
+    """
+    _restore(block)
+    custom, method = vars(block).get("forward"), wrapped_method(block)
+    if method is not None and not is_hidden_from_dynamo(custom):
+        is_plain = method.__func__ is type(block).forward
+        forward = _CompiledForward(block, compiler, None if is_plain else method)
+        if replace_forward(block, method, forward):
+            return
+    vars(block)["forward"] = _CompiledForward(block, compiler, custom)
+
+
 def _restore(module: nn.Module) -> None:
     forward = vars(module).get("forward")
     if isinstance(forward, _CompiledForward):
         del vars(module)["forward"]
         if forward.custom is not None:
             vars(module)["forward"] = forward.custom
+    elif forward := compiled_forward(module):
+        replace_forward(module, forward, forward.__wrapped__)
+    else:
+        return
+    unfollow_copies(module)
 
 
 def compile_blocks(model: Model, blocks: Blocks = None, **compile_options: Any) -> Model:
@@ -201,10 +269,10 @@ def compile_blocks(model: Model, blocks: Blocks = None, **compile_options: Any) 
     for module in {inner for block in found for inner in block.modules()}.difference(found):
         _restore(module)
     for block in found:
-        forward = vars(block).get("forward")
-        if not isinstance(forward, _CompiledForward) or forward.compiler.options != compile_options:
-            _restore(block)
-            vars(block)["forward"] = _CompiledForward(block, compiler, vars(block).get("forward"))
+        if (forward := compiled_forward(block)) is None:
+            _install(block, compiler)
+        elif forward.compiler.options != compile_options:
+            forward.use(compiler)
     is_expected = is_hidden or compile_options.get("disable")
     if not is_expected and (report := describe_blocks(model)).share < 0.5:
         warnings.warn(
@@ -218,6 +286,8 @@ def compile_blocks(model: Model, blocks: Blocks = None, **compile_options: Any) 
 def describe_blocks(model: nn.Module) -> BlockReport:
     """Report which modules `compile_blocks` has compiled, and their share of the parameters.
 
+    A block that has been called counts only if its last call ran mostly in graphs.
+
     Example:
         >>> import torch, surestep
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
@@ -227,16 +297,17 @@ def describe_blocks(model: nn.Module) -> BlockReport:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"describe_blocks takes a torch.nn.Module, not {type(model).__name__}.")
-    compiled = {
-        module: forward.has_run
+    outcomes = {
+        module: forward.outcome
         for module in model.modules()
-        if (forward := compiled_forward(module)) and forward.compiles
+        if (forward := compiled_forward(module))
+        and (forward.compiles or forward.outcome is Outcome.EAGER)
     }
-    return measure(model, compiled)
+    return measure(model, outcomes)
 
 
 def compiled_forward(module: nn.Module) -> _CompiledForward | None:
     """Return a block's compiled `forward`, also if a library's hook has wrapped it since."""
     forward: Any = vars(module).get("forward")
     found = inspect.unwrap(forward, stop=lambda each: isinstance(each, _CompiledForward))
-    return found if isinstance(found, _CompiledForward) else None
+    return found if isinstance(found, _CompiledForward) and found.__self__ is module else None

@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
 from surestep._torch_private import fsdp1_shapes
+from surestep.compile.runs import Outcome
 from surestep.heads import declared_heads
 
 
@@ -22,6 +23,10 @@ class BlockReport:
     """The elements of each parameter that is in no compiled module, largest first."""
     not_called: list[str]
     """The compiled modules that have not run yet. Calling only their children bypasses them."""
+    eager: list[str] = field(default_factory=list)
+    """The blocks whose last call ran mostly eagerly. They do not count as compiled modules."""
+    split: list[str] = field(default_factory=list)
+    """The compiled modules whose last call had graph breaks, so that some of it ran eagerly."""
 
     @property
     def share(self) -> float:
@@ -36,9 +41,19 @@ class BlockReport:
         ]
         if self.not_called:
             lines.append(f"{len(self.not_called)} of those modules have not been called yet.")
+        if self.split:
+            lines.append(f"Split by graph breaks: {_some(self.split)}.")
+        if self.eager:
+            lines.append(f"Ran mostly eagerly, and so not counted: {_some(self.eager)}.")
+        if self.split or self.eager:
+            lines.append("To see what breaks a graph, pass fullgraph=True to compile_blocks.")
         if self.outside:
             lines.append(f"The largest that are not compiled: {', '.join([*self.outside][:3])}.")
         return "\n".join(lines)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _lookups_and_head(model: nn.Module) -> set[Tensor]:
@@ -46,8 +61,9 @@ def _lookups_and_head(model: nn.Module) -> set[Tensor]:
     return {p for module in [*modules, *declared_heads(model)] for p in module.parameters()}
 
 
-def measure(model: nn.Module, compiled: dict[nn.Module, bool]) -> BlockReport:
-    """`compiled` says for each compiled module whether it has been called."""
+def measure(model: nn.Module, outcomes: dict[nn.Module, Outcome]) -> BlockReport:
+    """`outcomes` says for each block how its last call ran."""
+    compiled = {block for block, outcome in outcomes.items() if outcome is not Outcome.EAGER}
     shapes, ignored = fsdp1_shapes(model), _lookups_and_head(model)
     inside = {param for block in compiled for param in block.parameters()}
     sizes = {
@@ -57,5 +73,9 @@ def measure(model: nn.Module, compiled: dict[nn.Module, bool]) -> BlockReport:
     }
     outside = Counter({name: size for (name, param), size in sizes.items() if param not in inside})
     blocks = {name: type(m).__name__ for name, m in model.named_modules() if m in compiled}
-    not_called = [name for name, m in model.named_modules() if not compiled.get(m, True)]
-    return BlockReport(blocks, sum(sizes.values()), dict(outside.most_common()), not_called)
+    not_called, eager, split = (
+        [name for name, module in model.named_modules() if outcomes.get(module) is outcome]
+        for outcome in (Outcome.NOT_CALLED, Outcome.EAGER, Outcome.SPLIT)
+    )
+    numel = sum(sizes.values())
+    return BlockReport(blocks, numel, dict(outside.most_common()), not_called, eager, split)
