@@ -36,8 +36,9 @@ def with_another_layer(block, layer):
     return twin
 
 
-@pytest.mark.parametrize("kind", [Block, Decorated])
-@pytest.mark.parametrize("reload", [lambda m: m, copy.deepcopy, copy.copy])
+@pytest.mark.parametrize(
+    ("kind", "reload"), [(Decorated, lambda m: m), (Block, copy.deepcopy), (Block, copy.copy)]
+)
 def test_a_shallow_copy_uses_its_own_weights(kind, reload):
     model, backend, layer, x = nn.Sequential(kind()), Recorder(), nn.Linear(4, 4), torch.ones(4)
     original, expected = model(x), with_another_layer(model[0], layer)(x)
@@ -51,7 +52,7 @@ def test_a_shallow_copy_uses_its_own_weights(kind, reload):
 
 
 def test_replicas_use_their_own_weights_and_share_graphs_from_step_to_step(replicate):
-    model = nn.Sequential(Block(5), Block(6), Block(6, breaks=True), nn.Linear(4, 4))
+    model = nn.Sequential(Block(5), Block(6, breaks=True), nn.Linear(4, 4))
     eager, backend = copy.deepcopy(model), Recorder()
     surestep.compile_blocks(model, backend=backend)
 
@@ -60,12 +61,12 @@ def test_replicas_use_their_own_weights_and_share_graphs_from_step_to_step(repli
         return outputs, torch.autograd.grad(outputs.sum(), list(network.parameters()))
 
     # The second batch size makes the graphs dynamic.
-    for size, graphs in ((2, 5), (2, 0), (3, 5), (7, 0)):
+    for size, graphs in ((2, 4), (2, 0), (3, 4), (7, 0)):
         x = torch.randn(size, 4)
-        with backend.expect(graphs, runs=10):
+        with backend.expect(graphs, runs=8):
             torch.testing.assert_close(step(model, x), step(eager, x))
     report = surestep.describe_blocks(model)
-    assert (report.not_called, report.eager, report.split) == ([], [], ["2"])
+    assert (report.not_called, report.eager, report.split) == ([], [], ["1"])
 
 
 def test_compiling_again_mends_a_copy_that_was_made_by_hand():

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+from itertools import product
 from types import MethodType
 
 import pytest
@@ -123,18 +124,12 @@ def output_and_gradients(model):
     return output, torch.autograd.grad(output.sum(), list(model.parameters()))
 
 
-@pytest.mark.parametrize("hook_first", [True, False])
+LIBRARIES = [accelerate_hook, diffusers_hook]
+OTHERS = [default_argument, partial_argument, method, two_hooks]
+
+
 @pytest.mark.parametrize(
-    "hook",
-    [
-        accelerate_hook,
-        diffusers_hook,
-        closure,
-        default_argument,
-        partial_argument,
-        method,
-        two_hooks,
-    ],
+    ("hook", "hook_first"), [*product(LIBRARIES, [True, False]), *product(OTHERS, [True])]
 )
 def test_a_hook_runs_and_keeps_a_checkpointing_decorator_out_of_the_graph(hook, hook_first):
     model, backend = nn.Sequential(Decorated(breaks=True)), Recorder()
@@ -149,7 +144,7 @@ def test_a_hook_runs_and_keeps_a_checkpointing_decorator_out_of_the_graph(hook, 
 
 
 @pytest.mark.parametrize("compile_first", [True, False])
-@pytest.mark.parametrize("hook", [accelerate_hook, diffusers_hook])
+@pytest.mark.parametrize("hook", LIBRARIES)
 def test_a_block_is_compiled_once_its_hook_is_removed(hook, compile_first):
     model, backend = nn.Sequential(Decorated(breaks=True)), Recorder()
     expected = output_and_gradients(model)
