@@ -56,13 +56,13 @@ def settings(groups):
 
 def assert_named_as_in(model, groups):
     named = {n: id(p) for g in groups for n, p in zip(g["param_names"], g["params"], strict=True)}
-    assert named == {n: id(p) for n, p in model.named_parameters() if p.requires_grad}
+    assert named == {n: id(p) for n, p in model.named_parameters()}
 
 
 def test_by_default_weights_and_embeddings_decay_and_biases_and_norms_do_not():
     groups = param_groups(model := Model())
     assert names(groups) == [["embed.weight", "linear.weight", "mixer.weight"], EXEMPT]
-    assert settings(groups) == [{"weight_decay": 0.01}, {"weight_decay": 0.0}]
+    assert settings(groups) == [{}, {"weight_decay": 0.0}]
     assert_named_as_in(model, groups)
 
 
@@ -151,7 +151,7 @@ def subclass(name, base):
 )
 def test_biases_and_norms_are_told_from_weights_and_no_group_is_empty(module, exempt):
     groups = param_groups(module, embedding_bits=8)
-    assert {n for g in groups if not g["weight_decay"] for n in g["param_names"]} == exempt
+    assert {n for g in groups if "weight_decay" in g for n in g["param_names"]} == exempt
     assert all(group["params"] for group in groups)
     assert_named_as_in(module, groups)
 
@@ -181,12 +181,15 @@ def test_hugging_faces_own_norm_classes_do_not_decay(family, options):
     assert names(param_groups(model))[1] == expected
 
 
-def test_a_peft_model_gives_its_adapters_and_trained_copies_alone():
+def test_a_peft_model_has_its_adapters_and_trained_copies_in_their_groups():
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
     config = peft.LoraConfig(r=1, fan_in_fan_out=True, modules_to_save=["wpe", "ln_f"])
     model = peft.get_peft_model(gpt2(transformers), config)
     groups = param_groups(model, embedding_bits=32)
-    assert [[name.split(".")[-4:-2] for name in group] for group in names(groups)] == [
+    trainable = [
+        [n for n in group if model.get_parameter(n).requires_grad] for group in names(groups)
+    ]
+    assert [[name.split(".")[-4:-2] for name in group] for group in trainable] == [
         [["c_attn", "lora_A"], ["c_attn", "lora_B"]],
         [["ln_f", "modules_to_save"]] * 2,
         [["wpe", "modules_to_save"]],
@@ -194,36 +197,23 @@ def test_a_peft_model_gives_its_adapters_and_trained_copies_alone():
     assert_named_as_in(model, groups)
 
 
-def test_frozen_weights_are_left_out():
-    model = Model()
-    model.embed.requires_grad_(False)
-    model.norm.requires_grad_(False)
-    groups = param_groups(model, embedding_bits=32)
-    assert names(groups) == [["linear.weight", "mixer.weight"], ["linear.bias", "gain.weight"]]
+def test_the_optimizers_decay_applies_unless_one_is_given():
+    for given, expected in ((None, 0.5), ("0.1", 0.1)):
+        optimizer = surestep.AdamW(param_groups(Model(), given, "32"), weight_decay=0.5)
+        assert [g["weight_decay"] for g in optimizer.param_groups] == [expected, 0, expected]
 
 
-def unfreeze_midway(optimizer_class, way):
-    torch.manual_seed(0)
-    model = Model()
-    early = param_groups(model, 0.1)
-    model.linear.requires_grad_(False)
-    optimizer = optimizer_class(early if way == "before" else param_groups(model, 0.1), lr=0.01)
-    for step in range(4):
-        if step == 2:
-            assert model.linear.weight not in optimizer.state
-            model.linear.requires_grad_(True)
-            for group in param_groups(model.linear, 0.1) if way == "added" else ():
-                optimizer.add_param_group(group)
-        for param in model.parameters():
-            param.grad = torch.randn_like(param) if param.requires_grad else None
-        optimizer.step()
-    assert [optimizer.state[p]["step"] for p in (model.linear.weight, model.gain.weight)] == [2, 4]
-    return optimizer
-
-
-@pytest.mark.parametrize("way", ["before", "added"])
-def test_a_weight_trains_once_unfrozen_if_grouped_before_freezing_or_added(way):
-    assert_follows(unfreeze_midway(surestep.AdamW, way), unfreeze_midway(torch.optim.AdamW, way))
+def test_a_models_own_marks_are_followed():
+    model = nn.ModuleDict(
+        {"vit": pytest.importorskip("timm").create_model("test_vit"), "ssm": Gain(4, 4)}
+    )
+    model.ssm.weight._no_weight_decay = True
+    marked = {"vit.pos_embed", "vit.cls_token", "ssm.weight"}
+    for wrapped in (model, torch.compile(model)):
+        exempt = {name.removeprefix("_orig_mod.") for name in names(param_groups(wrapped))[1]}
+        assert exempt == marked | {n for n, p in model.named_parameters() if p.dim() == 1}
+    [exempt] = [g for g in surestep.MuonAdamW(model).param_groups if not g["weight_decay"]]
+    assert marked <= {*exempt["param_names"]}
 
 
 def saved_and_loaded(optimizer):
@@ -244,7 +234,7 @@ def test_a_checkpoint_keeps_the_names_and_resumes_bit_for_bit():
 
 def test_torchs_checkpoint_of_the_same_groups_without_names_loads():
     model = Model()
-    by_hand = [{k: g[k] for k in ("params", "weight_decay")} for g in param_groups(model)]
+    by_hand = [{k: g[k] for k in ("params", "weight_decay")} for g in param_groups(model, 0.1)]
     train(theirs := torch.optim.AdamW(by_hand, foreach=False))
     ours = surestep.AdamW(param_groups(copy.deepcopy(model)))
     ours.load_state_dict(saved_and_loaded(theirs))
@@ -295,7 +285,7 @@ def group_and_resume(wrapper, folder):
         [name.replace("_fsdp_wrapped_module.", "").removeprefix("module.") for name in group]
         for group in names(groups)
     ]
-    assert bare == [[name for name in group if name != "norm.bias"] for group in THREE_GROUPS]
+    assert bare == THREE_GROUPS
 
     runs = [(m, surestep.AdamW(param_groups(m, 0.1, 32), state_bits=8)) for m in models]
     fit(*runs[0])
@@ -325,13 +315,13 @@ def test_fsdp1_is_refused_where_it_hides_what_a_parameter_is(ranks):
     ranks(2, refuse_what_fsdp1_hides)
 
 
-@pytest.mark.parametrize("decay", [-0.1, math.nan, math.inf, None, "0.1", torch.ones(2)], ids=str)
+@pytest.mark.parametrize("decay", [-0.1, math.nan, math.inf, "much", torch.ones(2)], ids=str)
 def test_a_bad_decay_is_refused(decay):
     with pytest.raises(ValueError, match="weight_decay"):
         param_groups(Model(), decay)
 
 
-@pytest.mark.parametrize("bits", [0, 7, 64, True, 8.0, "8", [8]], ids=repr)
+@pytest.mark.parametrize("bits", [0, 7, 64, True, 8.5, "eight", [8]], ids=repr)
 def test_bad_embedding_bits_are_refused_even_with_no_embedding(bits):
     with pytest.raises(ValueError, match=r"Invalid embedding_bits.*None, 32, 16, 8, 4"):
         param_groups(nn.Linear(2, 2), embedding_bits=bits)

@@ -13,7 +13,7 @@ from surestep.optimizers.muon import Muon
 from surestep.optimizers.muon_adamw import MuonAdamW
 from surestep.optimizers.sgd import SGD
 from surestep.report import describe
-from surestep.trainer import for_trainer
+from surestep.trainer import for_trainer, use
 
 __version__ = "0.2.0"
 __all__ = [
@@ -32,5 +32,6 @@ __all__ = [
     "fp32_state_dict",
     "param_groups",
     "step_in_backward",
+    "use",
     "watch_compiles",
 ]

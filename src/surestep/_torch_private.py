@@ -64,9 +64,9 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
-def norms(tensors: list[Any]) -> list[Tensor]:
-    """Return each tensor's L2 norm. On an accelerator that is one kernel launch."""
-    return list(torch._foreach_norm(tensors))
+def norms(tensors: list[Any], order: float = 2) -> list[Tensor]:
+    """Return each tensor's norm. On an accelerator that is one kernel launch."""
+    return list(torch._foreach_norm(tensors, order))
 
 
 class DispatchOnly(Tensor):

@@ -93,12 +93,13 @@ def describe(optimizer: Optimizer) -> Report:
     settings = optimizer._table.read(groups)
     if partitions := wrappers.zero3_partitions(optimizer):
         groups = [g | {"params": p, "param_names": ()} for g, p in zip(groups, partitions)]
-    bits, keeper = [each.state_bits for each in settings], optimizer._keeper
+    homes = {p: row for row in optimizer._rows(groups, settings) for p in row.group["params"]}
+    bits, keeper = {p: row.options.state_bits for p, row in homes.items()}, optimizer._keeper
     with torch.no_grad():
-        requests = optimizer._requests(groups, settings)
-        rows = [_row(r, optimizer.state.get(r.param, {}), keeper, bits[r.group]) for r in requests]
+        requests = optimizer._listed_requests(groups, settings)
+        rows = [_row(r, optimizer.state.get(r.param, {}), keeper, bits[r.param]) for r in requests]
     if "algorithm" in optimizer.defaults:
-        names = [groups[request.group]["algorithm"] for request in requests]
+        names = [homes[request.param].group["algorithm"] for request in requests]
         rows = [replace(row, algorithm=name) for row, name in zip(rows, names)]
     return Report(type(optimizer).__name__, tuple(rows))
 

@@ -13,7 +13,7 @@ BAD_OPTIONS = [
     ({"lr": -0.1}, "Invalid learning rate: -0.1"),
     ({"lr": math.nan}, "Invalid learning rate"),
     ({"lr": math.inf}, "Invalid learning rate"),
-    ({"lr": "1e-3"}, "Use a number"),
+    ({"lr": "1e-3x"}, "Use a number"),
     ({"lr": None}, "Use a number"),
     ({"lr": torch.tensor(-1.0)}, "Invalid learning rate"),
     ({"lr": torch.ones(2)}, "Tensor lr must be 1-element"),
@@ -27,8 +27,10 @@ BAD_OPTIONS = [
     ({"differentiable": True}, "differentiable=True is not supported"),
     ({"backend": "cuda"}, "Invalid backend: 'cuda'. Use one of 'auto'"),
     ({"state_bits": 2}, "Invalid state_bits"),
-    ({"state_bits": "8"}, "Invalid state_bits"),
+    ({"state_bits": "eight"}, "Invalid state_bits"),
     ({"weight_rounding": "kahan"}, "Invalid weight_rounding"),
+    ({"maximize": "maybe"}, "Invalid maximize"),
+    ({"amsgrad": 2}, "Invalid amsgrad"),
     ({"seed": 0.5}, "Invalid seed"),
 ]
 

@@ -184,8 +184,8 @@ def test_torchs_optimizer_raises_and_never_takes_the_codes_for_moments(shape):
 
 
 def test_a_value_that_is_no_flag_is_refused():
-    with pytest.raises(ValueError, match="compact_checkpoints: 'False'"):
-        surestep.Lion(weights(), compact_checkpoints="False")
+    with pytest.raises(ValueError, match="compact_checkpoints: 'maybe'"):
+        surestep.Lion(weights(), compact_checkpoints="maybe")
 
 
 def test_a_scalars_residual_resumes_and_is_not_shared_with_the_checkpoint():

@@ -14,6 +14,7 @@ from tests.support import (
     ROOT,
     all_params,
     assert_identical,
+    clones,
     gradient,
     refused,
     snapshot,
@@ -35,7 +36,8 @@ def routes(model, **options):
     found = {
         name: each.matrices or group["algorithm"]
         for group, each in zip(optimizer.param_groups, settings)
-        for name in group["param_names"]
+        for name, param in zip(group["param_names"], group["params"])
+        if param.requires_grad
     }
     train(optimizer, steps=1)
     assert found.keys() == {name for name, p in model.named_parameters() if p.requires_grad}
@@ -144,7 +146,7 @@ def test_an_override_may_set_a_groups_options():
 @pytest.mark.parametrize(
     ("overrides", "error", "match"),
     [
-        ({"q_proj": "adamw"}, ValueError, "'q_proj' matches no trainable"),
+        ({"q_proj": "adamw"}, ValueError, "'q_proj' matches no parameter"),
         ({"1.bias": "muon"}, ValueError, "'1.bias' matches no"),
         ({"1": "sgd"}, ValueError, "Invalid algorithm"),
         ({"1": {"split": (1, 2)}}, ValueError, "unknown options"),
@@ -158,8 +160,9 @@ def test_a_wrong_override_is_refused(overrides, error, match):
 
 
 def test_it_wants_a_model_and_says_so_if_muon_gets_nothing():
-    with pytest.raises(TypeError, match="Pass the model itself"):
-        surestep.MuonAdamW(new_model().parameters())
+    for wrong in (None, torch.ones(2), ["weight"]):
+        with pytest.raises(TypeError, match=r"a model|not a tensor"):
+            surestep.MuonAdamW(wrong)
     with pytest.warns(UserWarning, match="no hidden matrix"):
         surestep.MuonAdamW(nn.Linear(4, 4))
 
@@ -229,3 +232,67 @@ def test_the_manuals_examples_build_optimizers():
     for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(code, names)
         train(names.pop("optimizer"), steps=1)
+
+
+def algorithms(optimizer, model):
+    found = {p: group["algorithm"] for group in optimizer.param_groups for p in group["params"]}
+    return [name for name, param in model.named_parameters() if found[param] == "muon"]
+
+
+def named_parts():
+    parts = {"embed": nn.Embedding(9, 4), "conv": nn.Conv2d(2, 4, 3), "up": nn.Linear(4, 8)}
+    return nn.ModuleDict(parts | {"head": nn.Linear(8, 9)})
+
+
+def test_bare_parameters_are_routed_by_shape_and_that_is_said():
+    model = named_parts()
+    with pytest.warns(UserWarning, match="4 matrices to Muon by their shape alone"):
+        optimizer = surestep.MuonAdamW(params=model.parameters(), lr="1e-2")
+    assert algorithms(optimizer, model) == [f"{name}.weight" for name in model]
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.1, 0.1, 0]
+    train(optimizer)
+
+
+def test_named_parameters_are_routed_by_name_too():
+    model = named_parts()
+    with pytest.warns(UserWarning, match="2 matrices to Muon by their shape and name"):
+        optimizer = surestep.MuonAdamW(model.named_parameters())
+    assert algorithms(optimizer, model) == ["conv.weight", "up.weight"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_groups_keep_their_settings_and_may_say_use_muon():
+    model = named_parts()
+    groups = [
+        {"params": [model.embed.weight], "use_muon": "true", "lr": 0.5},
+        {"params": model.up.parameters(), "use_muon": False, "weight_decay": 0.25},
+        {"params": model.conv.parameters(), "lr": 0.125, "state_bits": 16},
+    ]
+    optimizer = surestep.MuonAdamW(groups, model=model)
+    optimizer.add_param_group({"params": [model.head.weight], "use_muon": True})
+    assert [(g["algorithm"], g["lr"], g["weight_decay"]) for g in optimizer.param_groups] == [
+        *(("muon", 0.5, 0.1), ("adamw", 1e-3, 0.25)),
+        *(("muon", 0.125, 0.1), ("adamw", 0.125, 0), ("muon", 1e-3, 0.1)),
+    ]
+    assert all(ours is given for ours, given in zip(optimizer.param_groups, groups[:2]))
+    assert [row.format for row in surestep.describe(optimizer).parameters][3:5] == ["bf16"] * 2
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda o: torch.optim.lr_scheduler.OneCycleLR(o, 0.1, total_steps=6),
+        lambda o: torch.optim.lr_scheduler.CyclicLR(o, 0.01, 0.1, step_size_up=2),
+    ],
+)
+def test_a_schedule_that_cycles_momentum_reaches_muon(schedule):
+    model = new_model().double()
+    ours = surestep.MuonAdamW(model)
+    hidden = clones(ours.param_groups[0]["params"])
+    theirs = PlainMuon(hidden, lr=0.1, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    schedules = [schedule(ours), schedule(theirs)]
+    for step in range(5):
+        train(ours, theirs, steps=1, start=step)
+        for each in schedules:
+            each.step()
+    torch.testing.assert_close(ours.param_groups[0]["params"][:], hidden, rtol=1e-9, atol=1e-9)

@@ -69,7 +69,7 @@ def test_copies_of_a_weight_stay_equal_wherever_they_stand(setup, fast_target):
 
 
 def test_equal_weights_with_other_gradients_round_independently():
-    params = [Parameter(torch.ones(256, 256, dtype=BF16)) for _ in range(2)]
+    params = [Parameter(torch.ones(2048, 1024, dtype=BF16)) for _ in range(2)]
     for param in params:
         param.grad = torch.randn_like(param).abs()
     surestep.Adam(params, lr=2**-9).step()
@@ -115,3 +115,19 @@ def test_a_second_moment_that_overflowed_in_torch_loads(bits):
     assert param[0].tolist() == pytest.approx([-1e-3] * 64, rel=0.5)
     train(ours)
     assert param.isfinite().all()
+
+
+@pytest.mark.parametrize("density", [0, 0.05])
+def test_weights_with_few_gradients_or_none_decay_through_the_rounds(density, kernel_target):
+    param = Parameter(torch.randn(64, 64).to(kernel_target.device, BF16))
+    wide, first = Parameter(param.detach().float()), param.detach().float()
+    for _ in range(100):
+        ours = surestep.AdamW([param], weight_decay=0.1, backend=kernel_target.backend)
+        theirs = torch.optim.AdamW([wide], weight_decay=0.1)
+        for _ in range(10):
+            param.grad = torch.randn_like(param) * (torch.rand_like(wide) < density)
+            wide.grad = param.grad.float()
+            ours.step()
+            theirs.step()
+    assert (param.float().norm() / wide.norm()).item() == pytest.approx(1, abs=0.005)
+    assert wide.norm() < 0.92 * first.norm()

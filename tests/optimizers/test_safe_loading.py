@@ -6,6 +6,7 @@ import gc
 import inspect
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -65,7 +66,9 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("is_held", [False, True])
 def test_any_write_into_a_copy_is_noticed(write, is_held):
-    saved = (optimizer := trained(state_bits=8)).state_dict()
+    optimizer = trained(state_bits=np.int64(8))
+    saved = torch.inference_mode()(optimizer.state_dict)()
+    assert through_a_file(saved).keys() == saved.keys()
     WRITES[write](saved["state"][0]["exp_avg"])
     saved = saved if is_held else None
     with refused(optimizer, RuntimeError, "load_state_dict"):
@@ -120,24 +123,37 @@ def test_state_goes_to_the_parameter_of_its_name(groups, old, new, options):
 @pytest.mark.parametrize(
     ("groups", "match"),
     [
-        (("ac", "b"), "group of 'c.weight' has other parameters"),
+        (("abc",), "2 parameter groups do not correspond"),
         (("ab", "d"), "only it has the parameter 'c.weight', and only the optimizer.*'d.weight'"),
     ],
 )
-def test_other_names_or_other_groups_are_refused(groups, match):
+def test_other_names_or_fewer_groups_are_refused(groups, match):
     train(source := named("ab", "c"), optimizer := named(*groups))
     with refused(optimizer, ValueError, match):
         optimizer.load_state_dict(source.state_dict())
 
 
-def test_another_routing_is_refused():
-    def routed(name):
-        layers = [nn.Linear(8, 8, bias=False) for _ in range(3)]
-        return surestep.MuonAdamW(nn.Sequential(*layers), overrides={name: "adamw"})
-
-    train(source := routed("0"), optimizer := routed("1"))
-    with refused(optimizer, ValueError, "pass the overrides"):
+def test_a_parameter_in_another_group_moves_to_its_saved_one():
+    train(source := named("ab", "cde"), optimizer := named("abc", "de"))
+    with pytest.warns(UserWarning, match=r"'c\.weight' for example in another"):
         optimizer.load_state_dict(source.state_dict())
+    assert_identical(by_name(optimizer), by_name(source))
+
+
+def test_a_run_keeps_its_routing_through_any_number_of_resumes():
+    def routed(model, name):
+        return surestep.MuonAdamW(model, overrides={name: "adamw"})
+
+    model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(4)))
+    train(unbroken := routed(model, "0"))
+    saved = unbroken.state_dict()
+    for start in (3, 6):
+        resumed = routed(copy.deepcopy(model), "1")
+        with pytest.warns(UserWarning, match="takes its groups"):
+            resumed.load_state_dict(through_a_file(saved))
+        train(unbroken, resumed, start=start)
+        assert_identical(snapshot(resumed), snapshot(unbroken))
+        saved = resumed.state_dict()
 
 
 @needs_torch("2.6")
@@ -161,7 +177,7 @@ def test_distributed_checkpoint_may_reorder_named_parameters(tmp_path):
 def test_compact_state_of_another_shape_with_as_many_blocks_is_refused():
     source, optimizer = (trained(shape=shape, **COPIED[1]) for shape in ((64, 4, 32), (64, 32, 4)))
     with refused(optimizer, ValueError, r"\(64, 4, 32\), where \(64, 32, 4\)"):
-        optimizer.load_state_dict(through_a_file(source.state_dict()))
+        optimizer.load_state_dict(dict(through_a_file(source.state_dict())))
 
 
 @pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9})])

@@ -111,10 +111,53 @@ def test_a_later_mistake_says_that_it_came_late_and_cannot_do_harm_twice(name, k
         mistake(model, optimizer)
 
 
-def test_an_edit_of_a_weight_before_the_step_is_refused(kernel_target):
-    model, optimizer, _ = stepping_in_backward(kernel_target, 0)
-    with pytest.raises(ValueError, match=r"value of parameter 1 of group 1 changed.*No weight"):
-        on_a_gradient(lambda p: p.detach().mul_(0.5))(model, optimizer)
+EDITS = {
+    "a weight": (lambda o, p: p.detach().mul_(0.5), [0, 1]),
+    "a weight's .data": (lambda o, p: p.data.mul_(0.5), [0]),
+    "a moment": (lambda o, p: o.state[p]["exp_avg"].mul_(0.5), [1]),
+    "all the state": (lambda o, p: o.state.clear(), [1]),
+    "a flag": (lambda o, p: o.param_groups[1].update(amsgrad=True), [0, 1]),
+    "the members": (lambda o, p: o.param_groups[1]["params"].pop(), [0, 1]),
+}
+
+
+@pytest.mark.parametrize(("name", "steps"), [(k, n) for k, (_, ns) in EDITS.items() for n in ns])
+def test_an_edit_that_should_have_come_before_the_update_is_refused(name, steps, kernel_target):
+    model, optimizer, _ = stepping_in_backward(kernel_target, steps)
+    model(0).backward()
+    EDITS[name][0](optimizer, model.twice.weight)
+    with pytest.raises(ValueError, match="changed between backward"):
+        optimizer.step()
+
+
+def test_finite_gradients_whose_norm_overflows_are_applied(kernel_target):
+    param = torch.nn.Parameter(torch.zeros(256, 256).to(kernel_target.device, torch.float16))
+    surestep.step_in_backward(optimizer := surestep.SGD([param], lr=2**-8))
+    for _ in range(2):
+        param.backward(torch.full_like(param, 512))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert (param == -4).all()
+
+
+def test_a_nan_that_starts_midway_says_that_earlier_buckets_were_applied(kernel_target):
+    model, optimizer, _ = stepping_in_backward(kernel_target, 1)
+    model.embed.weight.register_hook(lambda grad: grad * math.nan)
+    model(0).backward()
+    with pytest.raises(RuntimeError, match="earlier ones were finite"):
+        optimizer.zero_grad()
+    assert all(param.isfinite().all() for param in model.parameters())
+
+
+def test_the_marker_survives_sharing_and_copying():
+    surestep.step_in_backward(
+        optimizer := surestep.SGD([leaf := torch.ones(3, requires_grad=True)])
+    )
+    leaf.sum().backward()
+    optimizer.step()
+    leaf.grad.share_memory_()
+    assert torch.empty(0).set_(leaf.grad.untyped_storage()).sum() == 0
+    assert copy.deepcopy(optimizer).param_groups[0]["params"][0].grad is None
 
 
 def test_after_a_refusal_the_step_can_be_finished_the_ordinary_way(kernel_target):
@@ -214,7 +257,7 @@ def test_skipping_a_finite_batch_is_right_in_the_trial_and_refused_later(owner, 
 
 def test_stepping_on_a_nan_batch_raises_and_spares_the_weights(kernel_target):
     model, optimizer, _ = stepping_in_backward(kernel_target, 1)
-    with refused(optimizer, RuntimeError, "norm is not finite"):
+    with refused(optimizer, RuntimeError, "that is not finite"):
         for _ in range(2):  # A GPU's verdict is read without waiting, and so a step later.
             (loss := model(0) * math.nan).backward()
             loss.item()

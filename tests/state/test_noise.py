@@ -8,10 +8,10 @@ from surestep.state import noise
 def sample(steps, blocks, slots=0):
     key = torch.tensor(noise.seed_key(0), dtype=torch.int32)
     step, block = torch.arange(1, steps + 1).int()[:, None], torch.arange(blocks).int()
-    hashes = noise.block_hashes(key, step, block)
+    hashes = noise.block_hashes(key, step, block, noise.salts(torch.tensor([1.0, -0.375])))
     for _ in range(slots):
         hashes = noise.next_hashes(hashes)
-    return noise.patterns(hashes).flatten(1)
+    return noise.element_noise(hashes).flatten(1)
 
 
 def test_the_noise_follows_its_formula():
@@ -20,21 +20,14 @@ def test_the_noise_follows_its_formula():
             x = (x % 2**32 ^ x % 2**32 >> shift) * factor % 2**32
         return x
 
-    key = noise.seed_key(0)
-    expected = mix(mix(key + 3 * 0x9E3779B9) + 2 * 0x9E3779B9) ^ (5 * 0x9E376A09 % 2**32)
+    key, salt = noise.seed_key(0), 0x3F80 + 0xBEC0
+    expected = mix(mix(key + 3 * 0x9E3779B9) + 2 * 0x9E3779B9 + salt) ^ (5 * 0x9E376A09 % 2**32)
     assert sample(3, 3)[2, 2 * 64 + 5].item() % 2**32 == expected
-    weight, grad = torch.tensor([1.0]), torch.tensor([-0.375])
-    found = noise.for_weight(sample(3, 3)[2, 2 * 64 + 5], noise.input_bits(grad, weight))
-    assert found.item() == (expected >> 16 ^ (0x3F80 + 0xBEC0)) * 40503 % 2**16
 
 
 def test_each_elements_noise_is_uniform_and_uncorrelated_over_steps_and_blocks():
     raw = sample(20_000, 2)
-    for bits in (
-        noise.for_weight(raw, 0x3F80),
-        noise.for_state(raw, 16),
-        noise.for_state(raw, 20) >> 4,
-    ):
+    for bits in (noise.for_weight(raw), noise.for_state(raw, 16), noise.for_state(raw, 20) >> 4):
         u = bits.double() / 2**16 - 0.5
         assert (u.sort(0).values - torch.linspace(-0.5, 0.5, len(u))[:, None]).abs().max() < 0.02
         assert (12 * u[1:] * u[:-1]).mean(0).abs().max() < 0.04
@@ -42,10 +35,10 @@ def test_each_elements_noise_is_uniform_and_uncorrelated_over_steps_and_blocks()
 
 
 def test_the_noise_of_the_weight_and_of_each_slot_is_independent():
-    streams = [noise.for_weight(sample(20_000, 1), 0x3F80)]
+    streams = [noise.for_weight(sample(20_000, 1))]
     for slot in (1, 2, 3):
         raw = sample(20_000, 1, slot)
-        streams += [noise.for_state(raw, 16), noise.for_scale(raw[..., None])[..., 0]]
+        streams += [noise.for_state(raw, 16), noise.for_weight(raw)]
     for first, second in itertools.combinations(streams, 2):
         cells = ((first >> 13) * 8 + (second >> 13))[:, ::9].t()
         counts = torch.stack([column.bincount(minlength=64) for column in cells])

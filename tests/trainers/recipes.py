@@ -96,17 +96,17 @@ OPTIMIZERS = {
     "micro": [_NO_BITS, ("surestep.AdamW", "surestep.MicroAdam"), ("2e-3", str(LRS["micro"]))],
 }
 MUON = ("surestep.AdamW", "surestep.MuonAdamW")
-_FOR_TRAINER = "surestep.for_trainer(args, surestep.AdamW, state_bits=8)"
+USE = "surestep.use(trainer, surestep.AdamW, state_bits=8)"
 
 
 def with_torchs_adamw(recipe):
-    if _FOR_TRAINER in "".join(map(code_under, recipe.headings)):
+    if USE in "".join(map(code_under, recipe.headings)):
         return trainers_own("adamw_torch")
     return [("state_bits=8", "foreach=False"), ("surestep.AdamW", "torch.optim.AdamW")]
 
 
 def trainers_own(name):
-    return [(_FOR_TRAINER, "None"), ("report_to=", f"optim={name!r}, report_to=")]
+    return [(USE, "pass"), ("report_to=", f"optim={name!r}, report_to=")]
 
 
 def new_model():

@@ -23,6 +23,10 @@ ARGS = SimpleNamespace(learning_rate=0.5, adam_beta1=0.25, adam_beta2=0.75, adam
 ADAMS = {"lr": 0.5, "betas": (0.25, 0.75), "eps": 0.125}
 
 
+def args_with(**more):
+    return SimpleNamespace(**vars(ARGS) | more)
+
+
 @pytest.mark.parametrize(
     ("optimizer", "keys"),
     [
@@ -49,8 +53,45 @@ def test_the_arguments_are_read_when_the_optimizer_is_built():
 
 def test_groups_of_ones_own_get_the_arguments_decay():
     args = SimpleNamespace(**vars(ARGS), weight_decay=0.0)
-    kind, keywords = surestep.for_trainer(args, params=[torch.ones(1)])
-    assert kind(keywords.pop("params"), **keywords).param_groups[0]["weight_decay"] == 0
+    model = torch.nn.Linear(2, 2)
+    factory, keywords = surestep.for_trainer(args, params=model.parameters())
+    assert factory()(model, **keywords).param_groups[0]["weight_decay"] == 0
+
+
+def test_groups_of_ones_own_that_lack_what_trains_get_a_message():
+    args, model = args_with(weight_decay=0.0), torch.nn.Linear(2, 2)
+    factory, keywords = surestep.for_trainer(args, params=[model.weight])
+    with pytest.warns(UserWarning, match="such as 'bias'"):
+        factory()(model, **keywords)
+    with pytest.raises(ValueError, match="nothing would train"):
+        factory()(copy.deepcopy(model), **keywords)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "state_bits=8,betas=(0.5,0.25),weight_rounding=nearest",
+        " state_bits = 8, betas=[0.5, 0.25], weight_rounding='nearest', ",
+        "betas=0.5,0.25,state_bits=8,weight_rounding=nearest",
+        {"state_bits": "8", "betas": [0.5, 0.25], "weight_rounding": "nearest"},
+    ],
+    ids=str,
+)
+def test_optim_args_are_read(text):
+    expected = {"state_bits": 8, "betas": (0.5, 0.25), "weight_rounding": "nearest"}
+    assert surestep.for_trainer(args_with(optim_args=text))[1] == ADAMS | expected
+
+
+def test_lion_has_its_own_betas_unless_the_user_set_others():
+    for given, expected in (((0.9, 0.999), (0.9, 0.99)), ((0.95, 0.98), (0.95, 0.98))):
+        args = args_with(adam_beta1=given[0], adam_beta2=given[1])
+        assert surestep.for_trainer(args, surestep.Lion)[1]["betas"] == expected
+
+
+def test_the_optimizers_clipping_replaces_the_trainers_default():
+    with pytest.warns(UserWarning, match="now off"):
+        surestep.for_trainer(args := args_with(max_grad_norm=1.0), max_grad_norm=5)
+    assert args.max_grad_norm == 0
 
 
 @pytest.mark.parametrize(
@@ -61,7 +102,24 @@ def test_groups_of_ones_own_get_the_arguments_decay():
         (lambda: surestep.for_trainer(surestep.AdamW), TypeError, "TrainingArguments first"),
         (lambda: surestep.for_trainer(ARGS, optim_bits=8), TypeError, "AdamW.*'optim_bits'"),
         (lambda: surestep.for_trainer(ARGS, weight_decay=0.1), ValueError, "no effect"),
-        (lambda: surestep.for_trainer(ARGS, state_bits="8"), ValueError, "Invalid state_bits"),
+        (lambda: surestep.for_trainer(ARGS, state_bits="7"), ValueError, "Invalid state_bits"),
+        (
+            lambda: surestep.for_trainer(ARGS, embedding_bits=7),
+            ValueError,
+            "Invalid embedding_bits",
+        ),
+        (lambda: surestep.for_trainer(args_with(optim_args="8")), ValueError, "Invalid optim_args"),
+        (lambda: surestep.for_trainer(args_with(optim_args="rank=8")), TypeError, "'rank'"),
+        (
+            lambda: surestep.for_trainer(args_with(optim_args="seed=1"), seed=2),
+            ValueError,
+            "only one",
+        ),
+        (
+            lambda: surestep.for_trainer(args_with(max_grad_norm=2), max_grad_norm=3),
+            ValueError,
+            "clip",
+        ),
     ],
 )
 def test_a_mistake_is_named_at_once(call, error, match):

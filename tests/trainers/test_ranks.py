@@ -1,7 +1,9 @@
 """The recipes of docs/trainers.md on two real processes."""
 
 import gc
+import json
 import os
+import re
 from importlib.util import find_spec
 from unittest import mock
 
@@ -15,7 +17,7 @@ from surestep.planning import shards
 from surestep.state.coded import stored_tensors
 from tests.distributed.ranks import Ranks
 from tests.distributed.wrappers import assert_same_on_every_rank, whole
-from tests.support import assert_identical, combinations, needs_torch
+from tests.support import ROOT, assert_identical, combinations, needs_torch
 from tests.trainers import recipes
 from tests.trainers.recipes import ACCELERATE, DEEPSPEED, TRAINER, loss_of, new_model
 
@@ -205,3 +207,16 @@ def zero_refuses(stage):
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_zero_refuses_what_would_be_wrong_under_it(on_two_ranks, stage):
     on_two_ranks(zero_refuses, stage)
+
+
+def zero_offloads():
+    [text] = re.findall(r"```json\n(.*?)```", (ROOT / "docs/trainers.md").read_text(), re.DOTALL)
+    edit = "groups = ", f"config |= {json.loads('{' + text + '}')}\ngroups = "
+    offloaded, plain = run_zero(2, [edit]), run_zero(2, [])
+    assert offloaded.names["engine"].optimizer.cpu_offload
+    assert recipes.loss_of(offloaded.model) == pytest.approx(recipes.loss_of(plain.model), abs=0.02)
+
+
+@needs_deepspeed
+def test_the_offload_recipe_trains_as_without_offload(on_two_ranks):
+    on_two_ranks(zero_offloads)

@@ -66,7 +66,7 @@ class Variant:
 
     @cached_property
     def noise_inputs(self) -> list[Expr]:
-        """The arguments of `noise.input_bits`. A weight that is scratch stays out."""
+        """The arguments of `noise.salts`. A weight that is scratch stays out."""
         assert isinstance(self.format, SlotFormat)
         has_noise = self.stochastic or self.format.compensated or self.format.bits <= 16
         if self.only_copies or not has_noise:

@@ -8,6 +8,7 @@ from torch import Tensor
 from surestep.optimizers import foreign
 from surestep.optimizers.base import Params
 from surestep.optimizers.clipping import NormGroup
+from surestep.optimizers.config import flag
 from surestep.optimizers.elementwise import ElementwiseOptimizer
 from surestep.optimizers.options import Backend, Group, Options, WeightRounding
 from surestep.rules import adam
@@ -100,12 +101,13 @@ class Adam(ElementwiseOptimizer):
         super().__init__(params, defaults, options, max_grad_norm, grad_norm_group)
 
     def _flags(self, group: Group) -> tuple[bool, ...]:
-        return bool(group["amsgrad"]), bool(group.get(_DECOUPLED, self._decouples))
+        decouples = flag(_DECOUPLED, group.get(_DECOUPLED, self._decouples))
+        return bool(flag("amsgrad", group["amsgrad"])), bool(decouples)
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:
         if "k_init" in saved:
             raise ValueError("it is MicroAdam's. Load it into surestep.MicroAdam.")
-        if "amsgrad" not in saved:
+        if saved.keys().isdisjoint(["amsgrad", "bias_correction", "correct_bias"]):
             raise ValueError(
                 "a group lacks 'amsgrad', so it is another optimizer's, such as RAdam's. If it is "
                 "plain Adam's after all, add amsgrad=False to its groups."

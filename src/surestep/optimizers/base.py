@@ -1,10 +1,10 @@
 """All that surestep's optimizers share: groups, the step, copying, saving and loading."""
 
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import ExitStack
-from dataclasses import asdict
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from typing import Any, ClassVar, overload
 
 import torch
@@ -13,13 +13,24 @@ from torch.optim import Optimizer
 
 from surestep._torch_private import hidden_from_dynamo, is_called_by_zero
 from surestep.backends.contract import Hyper
-from surestep.optimizers import foreign, hazards, hyperparameters, loading, record, saving, wrappers
+from surestep.optimizers import (
+    config,
+    foreign,
+    guests,
+    hazards,
+    hyperparameters,
+    loading,
+    pairing,
+    record,
+    saving,
+    wrappers,
+)
 from surestep.optimizers.clipping import Clipper, Limit, NormGroup
 from surestep.optimizers.copies import Copies
 from surestep.optimizers.group_table import GroupTable
+from surestep.optimizers.guests import Row
 from surestep.optimizers.names import names_in
-from surestep.optimizers.options import Group, Options
-from surestep.optimizers.plain import plain_values
+from surestep.optimizers.options import Group, Members, Options
 from surestep.optimizers.saving import StateDict
 from surestep.optimizers.tensor_links import TensorLinks
 from surestep.planning import interrupts
@@ -32,6 +43,8 @@ from surestep.state.formats import Format
 from surestep.state.keeper import Entry, Keeper
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
+
+_PATIENCE = 3
 
 
 def all_params(groups: list[Group]) -> list[Tensor]:
@@ -87,7 +100,7 @@ class FusedOptimizer(Optimizer):
         norm_group: NormGroup = None,
     ) -> None:
         self._start(options, is_called_by_zero())
-        defaults = plain_values(defaults, defaults)
+        defaults = config.cleaned(defaults, defaults)
         self._check_group(defaults, options)
         self._links.detach_values(defaults)
         self._clipper.set_limit(limit, [])
@@ -104,6 +117,10 @@ class FusedOptimizer(Optimizer):
         self._in_backward: list[hazards.Hooks] = []
         """The handle of `step_in_backward`, while that is on."""
         self._copies = Copies()
+        self._listed_frozen: set[int] = set()
+        """The ids of the parameters that were frozen when their group was added."""
+        self._idle_steps = [0]
+        """How many steps have found no gradient. The list is empty once one has found any."""
 
     @property
     def max_grad_norm(self) -> Limit:
@@ -112,7 +129,7 @@ class FusedOptimizer(Optimizer):
 
     @max_grad_norm.setter
     def max_grad_norm(self, limit: Limit) -> None:
-        if limit is not None and self._in_backward:
+        if self._in_backward and config.clean("max_grad_norm", limit):
             raise ValueError(hazards.CLIPPING)
         self._clipper.set_limit(limit, all_params(self.param_groups))
 
@@ -144,24 +161,46 @@ class FusedOptimizer(Optimizer):
         """Add a group as torch does. It may also set this optimizer's own options."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        options = self._table.default.with_overrides(param_group)
-        values = plain_values(param_group, self.defaults)
+        options = self._table.options_for(param_group)
+        values = config.cleaned(param_group, self.defaults)
         self._check_group(self.defaults | values, options)
+        self._table.warn_of_near_misses([param_group], self.defaults)
         param_group.update(values)
         listed = param_group["params"]
-        if not isinstance(listed, Tensor | set):
+        if not isinstance(listed, Tensor | set | list):
             listed = param_group["params"] = list(listed)
         params = [listed] if isinstance(listed, Tensor) else list(map(_unnamed, listed))
         _refuse_duplicates(params)
-        self._check_members(params, self.defaults | values, options)
+        for row in self._rows([self.defaults | param_group | {"params": params}], [options]):
+            self._check_members(row.group["params"], row.group, row.options)
         self._clipper.check([param_group], params)
-        if not options.names().isdisjoint(param_group):
-            # The options are about to be taken out, and the caller may use this dict again.
-            param_group = dict(param_group)
-        super().add_param_group(param_group)
+        with self._released(params):
+            super().add_param_group(param_group)
+        if isinstance(listed, Members):
+            param_group["params"] = Members.of(param_group["params"], listed.options)
         self._table.add(param_group, options)
         self._links.add(param_group)
+        self._listed_frozen.update(id(param) for param in params if not param.requires_grad)
         hazards.take_over(params)
+
+    @contextmanager
+    def _released(self, params: list[Tensor]) -> Iterator[None]:
+        """Take those that were listed while frozen out of their groups, unless the block fails."""
+        moving = self._listed_frozen.intersection(map(id, params))
+        before = [(group, _members(group)) for group in self.param_groups] if moving else []
+        for group, members in before:
+            stays = [id(param) not in moving for param in group["params"]]
+            group.update({key: list(compress(items, stays)) for key, items in members.items()})
+        try:
+            yield
+        except BaseException:
+            for group, members in before:
+                group.update(members)
+            raise
+        self._listed_frozen -= moving
+
+    def _is_frozen(self, param: Tensor) -> bool:
+        return not param.requires_grad or id(param) in self._listed_frozen
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -185,21 +224,39 @@ class FusedOptimizer(Optimizer):
     # The kernel is already fused. Hidden from Dynamo, a changing lr cannot cause a recompile.
     @hidden_from_dynamo
     def _update(self) -> None:
-        groups, params, clipper = self.param_groups, all_params(self.param_groups), self._clipper
+        clipper = self._clipper
         with torch.no_grad():
-            clipper.check(groups, params)
+            rows, hyper, structures = self._read_groups()
+            params = all_params([row.group for row in rows])
+            clipper.check(self.param_groups, params)
             clipper.check_ranks(params)
-            settings, hyper, structures = self._read_groups()
-            grads = self._in_backward[0]._finish_step(params, hyper) if self._in_backward else None
+            if self._idle_steps:
+                self._watch_for_gradients(params)
+            grads = None
+            for hooks in self._in_backward:
+                grads = hooks._finish_step(params, rows, hyper, structures)
             self._planner.step(
                 params,
                 self.state,
                 hyper,
-                [*(len(group["params"]) for group in groups), *settings, *structures],
-                partial(self._step_requests, groups, settings),
+                [*((len(row.group["params"]), row.options) for row in rows), *structures],
+                partial(self._step_requests, rows),
                 None if clipper.limit is None else partial(clipper.scale, self._not_finite),
                 grads=grads,
             )
+
+    def _watch_for_gradients(self, params: list[Tensor]) -> None:
+        if any(param.grad is not None for param in params):
+            self._idle_steps.clear()
+        elif any(param.numel() for param in params):  # A rank may hold only empty shards.
+            self._idle_steps[0] += 1
+            if self._idle_steps[0] == _PATIENCE:
+                warnings.warn(
+                    f"None of this optimizer's parameters has had a gradient in its first "
+                    f"{_PATIENCE} steps, so nothing is training. Build it after the model is "
+                    "complete, with its adapters and wrappers, and call backward() before step().",
+                    stacklevel=2,
+                )
 
     def _not_finite(self) -> list[str]:
         """Name the parameters whose gradients are not finite on this rank."""
@@ -207,14 +264,17 @@ class FusedOptimizer(Optimizer):
         grads = zip(labels(groups), (param.grad for param in all_params(groups)))
         return [label for label, g in grads if g is not None and not local(g).isfinite().all()]
 
-    def _read_groups(self) -> tuple[list[Options], Hyper, list[Hashable]]:
+    def _rows(self, groups: list[Group], settings: list[Options]) -> list[Row]:
+        return guests.rows(groups, settings, self.defaults, self._table.default)
+
+    def _read_groups(self) -> tuple[list[Row], Hyper, list[Hashable]]:
         """Check and return what the groups ask of a step that starts now."""
         self._copies.require_unwritten()
-        groups = self.param_groups
-        settings = self._table.read(groups)
+        settings = self._table.read(self.param_groups)
         self._links.propagate()
-        hyper = self._reader.read(groups)
-        return settings, hyper, list(map(self._structure, groups, settings))
+        rows = self._rows(self.param_groups, settings)
+        hyper = self._reader.read([row.group for row in rows])
+        return rows, hyper, [self._structure(row.group, row.options) for row in rows]
 
     @hidden_from_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -230,17 +290,22 @@ class FusedOptimizer(Optimizer):
             hooks._after_zero_grad()
 
     def _step_requests(
-        self, groups: list[Group], settings: list[Options], chosen: Iterable[bool] | None = None
+        self, rows: list[Row], chosen: Iterable[bool] | None = None
     ) -> list[Request]:
-        _refuse_duplicates(all_params(groups))
-        return self._requests(groups, settings, chosen)
+        _refuse_duplicates(all_params(self.param_groups))
+        self._table.warn_of_near_misses(self.param_groups, self.defaults)
+        return self._requests(rows, chosen)
 
-    def _requests(
-        self, groups: list[Group], settings: list[Options], chosen: Iterable[bool] | None = None
-    ) -> list[Request]:
+    def _listed_requests(self, groups: list[Group], settings: list[Options]) -> list[Request]:
+        """Describe all parameters, in the groups' order and with their groups' indices."""
+        rows = self._rows(groups, settings)
+        found = {id(r.param): r._replace(group=rows[r.group].host) for r in self._requests(rows)}
+        return [found[id(param)] for param in all_params(groups)]
+
+    def _requests(self, rows: list[Row], chosen: Iterable[bool] | None = None) -> list[Request]:
         """Describe the chosen parameters, or all of them."""
-        requests, members = [], zip(labels(groups), chosen or repeat(True))
-        for g, (group, options) in enumerate(zip(groups, settings)):
+        requests, members = [], zip(labels([row.group for row in rows]), chosen or repeat(True))
+        for g, (group, options, _) in enumerate(rows):
             rule = self._rule(group, options)
             how = (
                 options.backend,
@@ -264,13 +329,13 @@ class FusedOptimizer(Optimizer):
         self._links.propagate()
 
         def to_saved_form(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
-            with torch.no_grad():
-                requests = self._requests(self.param_groups, settings)
+            # Tensors from inference mode have no version, so a write to a copy would go unseen.
+            with torch.inference_mode(False), torch.no_grad():
+                requests = self._listed_requests(self.param_groups, settings)
                 saved = saving.save(state_dict, requests, self._keeper, self._copies)
-            shapes = saving.packed_shapes(saved, requests)
             if not self._clipper.under_zero:  # Which counts the ids, and saves groups of its own.
                 saving.add_guards(saved)
-            return record.attached(saved, settings, self._clipper.limit, shapes)
+            return record.attached(saved, settings, self._clipper.limit)
 
         # As the first hook, so that the user's hooks see the saved form.
         with self.register_state_dict_post_hook(to_saved_form, prepend=True):
@@ -295,28 +360,39 @@ class FusedOptimizer(Optimizer):
         # torch would cast the state to the weights' dtypes. So it is taken out after the user's
         # pre-hooks, and put in before their post-hooks.
         def take_out(optimizer: Optimizer, state_dict: StateDict) -> StateDict:
-            old_groups.extend(self.param_groups)
-            settings.extend(self._table.read(old_groups))
-            saved = loading.matched_groups(state_dict, old_groups)
-            groups = self._checked_groups(state_dict["state"], [*saved.values()], settings)
+            saved, live = loading.saved_groups(state_dict), self.param_groups
             try:
-                changes = recorded.compare([*saved], settings, self._clipper.limit)
+                pairs, moved = pairing.paired(
+                    saved, live, self._table.read(live), state_dict["state"], self._is_frozen
+                )
+                recorded.check_moves(moved)
+                old_groups.extend(pair.live for pair in pairs)
+                settings.extend(pair.options for pair in pairs)
+                changes = recorded.compare(pairs, self._clipper.limit)
+                groups = self._checked_groups(state_dict["state"], pairs)
             except ValueError as error:
                 raise loading.refusal(str(error)) from None
             live = [new | _members(old) for new, old in zip(groups, old_groups)]
             with torch.no_grad():
-                requests = self._requests(live, settings)
+                requests = self._listed_requests(live, settings)
                 entries, others = loading.checked_entries(
-                    state_dict, groups, requests, self._keeper, recorded.shapes
+                    state_dict, groups, requests, self._keeper
                 )
                 for request, entry in entries:
                     state[request.param] = loading.live_entry(request, entry, self._keeper)
             record.warn_of_changes(changes)
+            if moved:
+                warnings.warn(
+                    f"This checkpoint has other parameter groups, with '{moved[0]}' for example in "
+                    "another. The optimizer takes its groups, so that the run goes on as it was.",
+                    stacklevel=2,
+                )
             for request in requests:
                 entry = self.state.get(request.param, {})
                 warn_of_lost_sharing(request.label, entry, self._keeper.keys)
             # All that can fail or take long is done, and nothing has changed yet.
             commit.enter_context(interrupts.Hold())
+            self.param_groups[:] = old_groups
             return {**state_dict, "state": others, "param_groups": groups}
 
         def put_in(optimizer: Optimizer) -> None:
@@ -337,30 +413,24 @@ class FusedOptimizer(Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _checked_groups(
-        self, state: dict[Any, Any], saved_groups: list[Group], settings: list[Options]
-    ) -> list[Group]:
+    def _checked_groups(self, state: dict[Any, Any], pairs: list[pairing.Pair]) -> list[Group]:
+        """Return the groups that the saved ones become, or raise ValueError."""
         groups, needed = [], {each.key for each in self._rule_type.hyperparameters}
-        is_bitsandbytes = foreign.is_bitsandbytes(state, saved_groups)
-        for saved, live, options in zip(saved_groups, self.param_groups, settings):
-            try:
+        is_bitsandbytes = foreign.is_bitsandbytes(state, [pair.saved for pair in pairs])
+        for _, saved, live, options in pairs:
+            loading.check_values(saved, self.defaults)
+            if is_bitsandbytes:
+                saved = foreign.bitsandbytes_group(saved, self._rule_type)
                 loading.check_values(saved, self.defaults)
-                if is_bitsandbytes:
-                    saved = foreign.bitsandbytes_group(saved, self._rule_type)
-                    loading.check_values(saved, self.defaults)
-                foreign.refuse_other_rules(saved, live)
-                group = self._loaded_group(saved, live)
-                if missing := needed - saved.keys():
-                    raise ValueError(
-                        f"a group lacks {sorted(missing)}, so it is another optimizer's."
-                    )
-                check = partial(self._check_group, options=options, scheduled=True)
-                check(group)
-                group |= plain_values(group, self.defaults)
-                self._links.check_load(live, group, check)
-                self._clipper.check([group], [])
-            except ValueError as error:
-                raise loading.refusal(str(error)) from None
+            foreign.refuse_other_rules(saved, live)
+            group = self._loaded_group(saved, live)
+            if missing := needed - saved.keys():
+                raise ValueError(f"a group lacks {sorted(missing)}, so it is another optimizer's.")
+            group |= config.cleaned(group, self.defaults)
+            check = partial(self._check_group, options=options, scheduled=True)
+            check(group)
+            self._links.check_load(live, group, check)
+            self._clipper.check([group], [])
             options.remove_from(group)
             if group.pop(compact.VERSION_KEY, None) and "fused" in live:
                 group["fused"] = live["fused"]
@@ -371,11 +441,11 @@ class FusedOptimizer(Optimizer):
         return groups
 
     def __getstate__(self) -> dict[str, Any]:
-        # Plain data only, so that a pickle does not depend on the names of private classes.
+        # Plain data, so that a pickle depends on the names of few private classes.
         settings = self._table.read(self.param_groups)
         extra = {
-            "options": list(map(asdict, [self._table.default, *settings])),
-            "unlisted": [(g, asdict(o)) for g, o in self._table.unlisted(self.param_groups)],
+            "options": [dict(vars(each)) for each in (self._table.default, *settings)],
+            "unlisted": [(g, dict(vars(o))) for g, o in self._table.unlisted(self.param_groups)],
             "links": self._links.export(),
             "clipping": self._clipper.export(),
         }

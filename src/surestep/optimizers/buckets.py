@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import math
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -64,6 +65,7 @@ class Bucket:
     nbytes: int = 0
     file: IO[bytes] | None = None
     """Where the gradients are while the bucket is parked."""
+    _is_spoilt: Tensor | None = None
 
     def take(self, param: Tensor, grad: Tensor, receipt: Receipt) -> Taken:
         part, wrap = shards.local(grad), shards.wrapper_of(grad)
@@ -76,12 +78,18 @@ class Bucket:
         return taken
 
     def measure(self) -> Tensor:
-        """Give each receipt its norm. Return whether any of them is not finite."""
-        if fresh := [each.receipt for each in self.members if each.receipt.norm is None]:
-            for receipt, norm in zip(fresh, norms([receipt.grad for receipt in fresh])):
-                receipt.grad, receipt.norm = None, norm
-        found: Any = [each.receipt.norm for each in self.members]
-        return ~torch.stack(found).isfinite().all()
+        """Give each receipt its norm. Return whether any gradient is not finite."""
+        if self._is_spoilt is None:
+            parts: Any = [each.part for each in self.members]
+            found = norms(parts)
+            for each, norm in zip(self.members, found):
+                each.receipt.grad, each.receipt.norm = None, norm
+            self._is_spoilt = ~torch.stack(found).isfinite().all()
+            # The norm of finite values may overflow. Asking a GPU whether it has would be a wait.
+            if (not self._is_spoilt.is_cpu or self._is_spoilt) and self.nbytes:
+                largest = norms([part for part in parts if part.numel()], math.inf)
+                self._is_spoilt &= ~torch.stack(largest).isfinite().all()
+        return self._is_spoilt
 
     def park(self) -> None:
         """Move the gradients to the host's memory, or from there to a temporary file."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from surestep._torch_private import is_called_by_deepspeed, is_fsdp1_shard
 from surestep.backends.contract import widest_float
+from surestep.optimizers.config import clean
 from surestep.optimizers.options import Group
 from surestep.planning import shards
 from surestep.planning.polling import Poll
@@ -31,7 +32,7 @@ def _check_limit(limit: Limit) -> None:
     if isinstance(number, bool) or not isinstance(number, Real) or not float(number) > 0:
         raise ValueError(
             f"Invalid max_grad_norm: {limit!r}. Use a number above 0, a one-element tensor, or "
-            "None for no clipping."
+            "None or 0 for no clipping."
         )
 
 
@@ -94,8 +95,9 @@ class Clipper:
         self.ranks = None if group is None else _Ranks(group)
 
     def set_limit(self, limit: Limit, params: list[Tensor]) -> None:
-        if limit is None:
-            self.norm = None
+        limit = clean("max_grad_norm", limit)
+        if limit is None or (not isinstance(limit, Tensor) and limit == 0):
+            limit = self.norm = None
         else:
             _check_limit(limit)
             self._check_view(params)
@@ -105,7 +107,9 @@ class Clipper:
         """Raise unless these groups and parameters can be clipped as asked."""
         for key, value in (("max_grad_norm", self.limit), ("grad_norm_group", self.ranks)):
             # ZeRO copies each of its keywords into the groups, even one that is None.
-            if any(key in g and not (g[key] is None and value is None) for g in groups):
+            if any(
+                key in g and not (value is None and clean(key, g[key]) in (None, 0)) for g in groups
+            ):
                 raise ValueError(
                     f"{key} cannot be set in a parameter group, since the norm is over all "
                     f"groups. Pass it to the constructor, or set optimizer.{key}."

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from surestep.optimizers.base import FusedOptimizer
+from surestep.optimizers.config import flag
 from surestep.optimizers.options import Group, Options
 from surestep.rules.declarations import ElementwiseRule
 from surestep.state.formats import Format, slot_format
@@ -28,10 +29,10 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     def _flags(self, group: Group) -> tuple[bool, ...]:
         """Return the rule's fields. Each is the group's key of the same name, unless overridden."""
-        return tuple([bool(group[key]) for key in self._flag_keys])
+        return tuple([bool(flag(key, group[key])) for key in self._flag_keys])
 
     def _structure(self, group: Group, options: Options) -> Hashable:
-        if group.get("differentiable"):
+        if flag("differentiable", group.get("differentiable")):
             raise ValueError(
                 "differentiable=True is not supported, since autograd cannot see into a fused "
                 "kernel. Use torch.optim to differentiate through a step."

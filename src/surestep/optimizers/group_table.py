@@ -9,7 +9,11 @@ from dataclasses import dataclass
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from surestep.optimizers.options import Group, Options
+from surestep.optimizers import config
+from surestep.optimizers.options import Group, Members, Options
+
+_SHAPES = ("matrices", "split_rows")
+"""Options that describe the parameters, and so go with them even if the constructor set them."""
 
 
 @dataclass(eq=False)
@@ -30,11 +34,30 @@ class GroupTable:
         """The options of each parameter that is in no dict that still exists."""
         self._signature: list[int] = []
         self._options: list[Options] = []
+        self._seen_keys: set[object] = set()
+
+    def options_for(self, group: Group) -> Options:
+        """Return a new group's options, with any that it had in another optimizer."""
+        return self.default.with_overrides(getattr(group["params"], "options", {}) | group)
+
+    def warn_of_near_misses(self, groups: list[Group], defaults: Group) -> None:
+        new = {key for group in groups for key in group} - self._seen_keys
+        self._seen_keys |= new
+        ours = self._names - {"guests"} | defaults.keys() | {"max_grad_norm", "param_names"}
+        config.warn_of_near_misses(sorted(new, key=str), ours)
+
+    def _take_options(self, group: Group, options: Options) -> None:
+        values, usual = vars(options), vars(self.default)
+        own = [k for k, v in values.items() if k in group or v != usual[k] or (v and k in _SHAPES)]
+        carried = {key: values[key] for key in own}
+        if not carried.items() <= getattr(group["params"], "options", {}).items():
+            group["params"] = Members.of(group["params"], carried)
+        options.remove_from(group)
 
     def add(self, group: Group, options: Options) -> None:
         """Record a group, and take the options' keys out of it."""
         self._records[id(group)], self._signature = _Record(group, options), [-1]
-        options.remove_from(group)
+        self._take_options(group, options)
 
     def groups(self) -> list[Group]:
         return [record.group for record in self._records.values()]
@@ -56,7 +79,7 @@ class GroupTable:
         listed = [self._records[id(group)] for group in groups]
         for record, options in zip(listed, [r.options.with_overrides(r.group) for r in listed]):
             record.options = options
-            options.remove_from(record.group)
+            self._take_options(record.group, options)
             self._records[id(record.group)] = self._records.pop(id(record.group))
         self._options = [record.options for record in listed]
         self._let_go()

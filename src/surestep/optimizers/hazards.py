@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from surestep._torch_private import is_called_by_deepspeed, is_fsdp1_shard
-from surestep.backends.contract import Hyper
 
 CLIPPING = (
     "max_grad_norm and step_in_backward cannot be combined: the global norm is known only after "
@@ -23,7 +22,7 @@ class Hooks(Protocol):
 
     def remove(self) -> None: ...
 
-    def _finish_step(self, params: list[Tensor], hyper: Hyper) -> list[Any]: ...
+    def _finish_step(self, params: list[Tensor], *read: Any) -> list[Any]: ...
 
     def _after_zero_grad(self) -> None: ...
 

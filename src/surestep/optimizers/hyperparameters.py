@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from surestep.backends.contract import Hyper
+from surestep.optimizers.config import clean, flag
 from surestep.optimizers.options import Group
 from surestep.rules.declarations import FIRST_DECLARED, Hyperparameter, Rule
 
@@ -86,7 +87,7 @@ class Reader:
     def _cells(self, groups: list[Group]) -> list[Any]:
         flat: list[Any] = []
         for group in groups:
-            flat += 1.0, -1.0 if group.get("maximize") else 1.0
+            flat += 1.0, -1.0 if flag("maximize", group.get("maximize")) else 1.0
             for key, count in self._keys:
                 value = group[key]
                 if not count:
@@ -94,7 +95,7 @@ class Reader:
                 elif type(value) is tuple and len(value) == count:
                     flat += value
                 else:
-                    flat += _items(key, value, count)
+                    flat += _items(key, clean(key, value), count)
         return flat
 
     def check(self, group: Group, scheduled: bool) -> None:
@@ -104,6 +105,7 @@ class Reader:
         flat, remote = self._cells(groups), {}
         for index in [i for i, value in enumerate(flat) if type(value) is not float]:
             value = flat[index]
+            value = clean("", value) if isinstance(value, str) else value
             _check_kind(self._columns[index % self._width - FIRST_DECLARED], value)
             if not isinstance(value, Tensor):
                 flat[index] = _as_float(value)

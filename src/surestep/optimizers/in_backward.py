@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from surestep._torch_private import after_backward, backward_pass, hidden_from_dynamo
-from surestep.backends.contract import Hyper
 from surestep.optimizers import hazards, spent
 from surestep.optimizers.base import FusedOptimizer, all_params, require_ours
 from surestep.optimizers.rounds import Round
@@ -27,8 +26,13 @@ _DROPPED = (
     "take ordinary steps. If the pass was for another model's loss, run it under "
     "`with handle.pause():`."
 )
+_PARTLY_FINITE = (
+    "The gradients were cleared without optimizer.step(), to skip a batch. step_in_backward held "
+    "back those from the first that was not finite, but the earlier ones were finite. Check the "
+    "loss before backward(), or take ordinary steps with max_grad_norm."
+)
 _NOT_FINITE = (
-    "step_in_backward met a gradient whose norm is not finite, and step() was called all the same. "
+    "step_in_backward met a gradient that is not finite, and step() was called all the same. "
     "That gradient and the later ones of its step were not applied. To skip such a batch, call "
     "zero_grad() in place of step()."
 )
@@ -102,12 +106,10 @@ class BackwardHandle:
         if optimizer is None or grad is None or spent.receipt_of(grad):
             return
         with self._lock:
-            if (this := self._round) is not None:
-                # The model's own zero_grad() tells the optimizer nothing, so look for its effect.
-                first = next(iter(this.taken.values()), None)
-                if id(param) in this.taken or (first and not first.is_in_place):
-                    this.is_cleared()
-                    self._drop(this)
+            # The model's own zero_grad() tells the optimizer nothing, so look for its effect.
+            if (this := self._round) and (this.is_cleared or id(param) in this.taken):
+                this.refuse_partial_clearing()
+                self._drop(this)
             if not self._pauses:
                 self._take(optimizer, param, grad)
 
@@ -130,13 +132,14 @@ class BackwardHandle:
         with self._lock:
             self._awaited_pass = None
             if self._round is not None and self._optimizer() is not None:
-                self._round.close_buckets()
+                self._round.end_pass()
 
     def _drop(self, this: Round) -> None:
         """End a step whose gradients the loop has cleared. Complain if that comes too late."""
         ledger, has_failed = this.ledger, self._awaited_pass is not None
         is_late = not ledger.was_refused and ledger.has_updated()
-        error = ledger.refusal(_DROPPED, RuntimeError) if is_late and not has_failed else None
+        reason = _PARTLY_FINITE if is_late and any(ledger.withheld) else _DROPPED
+        error = ledger.refusal(reason, RuntimeError) if is_late and not has_failed else None
         self._abandon_step()
         if error:
             raise error
@@ -166,10 +169,15 @@ class BackwardHandle:
         if hold is not None:
             hold.release()
 
-    def _finish_step(self, params: list[Tensor], hyper: Hyper) -> list[Any]:
-        """Close the step. Return the gradients that `step()` has yet to apply, or None for each."""
+    def _finish_step(self, params: list[Tensor], *read: Any) -> list[Any]:
+        """Close the step. Return the gradients that `step()` has yet to apply, or None for each.
+
+        `read` is what `step()` has read from the groups.
+        """
         hazards.refuse_flat_buffers(params)
-        if (this := self._round) is not None and (not this.taken or this.is_cleared()):
+        if this := self._round:
+            this.refuse_partial_clearing()
+        if this and this.is_cleared:
             for taken in this.taken.values():
                 if taken.param.grad is not None and not spent.receipt_of(taken.param.grad):
                     raise this.replaced(taken)
@@ -179,7 +187,7 @@ class BackwardHandle:
             receipt = spent.receipt_of(param.grad)
             if receipt and not receipt.is_zeroed and receipt.ledger is not ledger:
                 raise RuntimeError(spent.STALE.format(receipt.label))
-        flags = self._close(self._round, hyper) if self._round else []
+        flags = self._close(self._round, read) if self._round else []
         if any(self._poll.exchange(*flags)):
             raise RuntimeError(_NOT_FINITE)
         self._follow(params)
@@ -187,9 +195,9 @@ class BackwardHandle:
             spent.restore_zeroed(param)
         return [None if spent.receipt_of(param.grad) else param.grad for param in params]
 
-    def _close(self, this: Round, hyper: Hyper) -> list[Tensor]:
+    def _close(self, this: Round, read: Any) -> list[Tensor]:
         """Apply what is left. Return, for each device, whether a gradient was not finite."""
-        if what := this.late_change(hyper):
+        if what := this.late_change(*read):
             raise this.ledger.refusal(
                 f"{what} changed between backward() and step(), which is too late for "
                 "step_in_backward. Change it, or call the scheduler, after step() or before "

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surestep.optimizers import foreign, names
+from surestep.optimizers import foreign
 from surestep.optimizers.options import Group
 from surestep.optimizers.plain import plain
 from surestep.optimizers.saving import (
@@ -26,7 +26,7 @@ from surestep.state import compact
 from surestep.state.coded import CodedTensor
 from surestep.state.formats import SHARD
 from surestep.state.keeper import Entry, Keeper, StateError, check_readable
-from surestep.state.layout import Dims, fits_storage
+from surestep.state.layout import fits_storage
 
 _NAMED_ONCE = "its groups must name each parameter once, by a number or a string."
 
@@ -35,8 +35,8 @@ def refusal(reason: str) -> ValueError:
     return ValueError(f"This checkpoint cannot be loaded, and nothing was changed: {reason}")
 
 
-def matched_groups(state_dict: StateDict, groups: list[Group]) -> dict[int, Group]:
-    """Return the saved groups by their indices, each in the place and order of its live one."""
+def saved_groups(state_dict: StateDict) -> list[Group]:
+    """Check the state dict's structure, and return its groups."""
     saved = state_dict.get("param_groups")
     if saved is None and "offloaded" in state_dict:
         raise refusal(
@@ -55,19 +55,7 @@ def matched_groups(state_dict: StateDict, groups: list[Group]) -> dict[int, Grou
     ids = list(param_ids({"param_groups": saved}))
     if len(set(ids)) != len(ids):
         raise refusal(_NAMED_ONCE)
-    try:
-        found = dict(
-            names.matched(saved, groups) if len(saved) == len(groups) else enumerate(saved)
-        )
-    except ValueError as error:
-        raise refusal(str(error)) from None
-    sizes, live_sizes = ([len(g["params"]) for g in each] for each in (found.values(), groups))
-    if sizes != live_sizes:
-        raise refusal(
-            f"its parameter groups have sizes {sizes}, which doesn't match the optimizer's "
-            f"{live_sizes}. Build the optimizer with the same groups as the one that was saved."
-        )
-    return found
+    return saved
 
 
 def check_values(saved: Group, defaults: Group) -> None:
@@ -127,11 +115,10 @@ def checked_entries(
     groups: list[Group],
     requests: list[Request],
     keeper: Keeper,
-    shapes: Mapping[Any, Dims],
 ) -> tuple[list[tuple[Request, Entry]], dict[Any, Any]]:
     """Return this rank's part of each saved entry, and the state that is no parameter's.
 
-    Unknown keys are taken for a wrapper's, and kept. `shapes` are the recorded ones, by id.
+    Unknown keys are taken for a wrapper's, and kept.
     """
     shard = fsdp1_shard(requests)
     if shard and state_dict.get(FSDP1_SHARD, shard) != shard:
@@ -153,10 +140,6 @@ def checked_entries(
                 if key not in keeper.keys or not isinstance(value, dict) or value
             }
             entry = foreign.entry_in_our_terms(entry, request, groups[request.group])
-            if entry and (shape := shapes.get(index, request.param.shape)) != request.param.shape:
-                raise StateError(
-                    f"the shape is {shape}, where {tuple(request.param.shape)} is needed"
-                )
             if entry:
                 entries.append((request, _checked_entry(entry, request, keeper)))
         except StateError as error:

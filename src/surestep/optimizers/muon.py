@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from surestep._torch_private import is_called_by_deepspeed, is_fsdp1_shard
+from surestep.optimizers import config
 from surestep.optimizers.base import Params, all_params
 from surestep.optimizers.clipping import NormGroup
 from surestep.optimizers.elementwise import ElementwiseOptimizer
+from surestep.optimizers.guests import Row
 from surestep.optimizers.options import Backend, Group, Options, WeightRounding
-from surestep.optimizers.plain import plain
 from surestep.planning.parameters import Request
 from surestep.rules import muon
 from surestep.rules.declarations import ElementwiseRule
@@ -42,7 +43,7 @@ class MuonOptions(Options):
         choices = (None, *get_args(Matrices))
         if not isinstance(self.matrices, str | None) or self.matrices not in choices:
             raise ValueError(f"Invalid matrices: {self.matrices!r}. Use one of {choices}.")
-        if (rows := plain(self.split_rows)) is not None:
+        if (rows := self.split_rows) is not None:
             if not (isinstance(rows, list | tuple) and rows and all(_is_whole(n, 1) for n in rows)):
                 raise ValueError(
                     f"Invalid split_rows: {rows!r}. Use each matrix's number of rows, such as "
@@ -67,7 +68,9 @@ def muon_rule(group: Group, options: Options, eps: Any) -> muon.Muon:
         )
     iteration = muon.Iteration(tuple(map(float, numbers)), int(steps), float(eps))
     shapes = options.matrices, options.split_rows
-    return muon.Muon(bool(group["nesterov"]), iteration, adjust or "original", *shapes)
+    return muon.Muon(
+        bool(config.flag("nesterov", group["nesterov"])), iteration, adjust or "original", *shapes
+    )
 
 
 def refuse_flattening(params: Iterable[Any]) -> None:
@@ -103,11 +106,9 @@ class MuonFamily(ElementwiseOptimizer):
                 if problem := problem or rule.problem(param.shape):
                     raise ValueError(f"A parameter {problem}.")
 
-    def _requests(
-        self, groups: list[Group], settings: list[Options], chosen: Iterable[bool] | None = None
-    ) -> list[Request]:
-        refuse_flattening(all_params(groups))
-        return super()._requests(groups, settings, chosen)
+    def _requests(self, rows: list[Row], chosen: Iterable[bool] | None = None) -> list[Request]:
+        refuse_flattening(all_params([row.group for row in rows]))
+        return super()._requests(rows, chosen)
 
 
 class Muon(MuonFamily):

@@ -1,12 +1,15 @@
 """MuonAdamW: Muon for a model's hidden matrices, and AdamW for the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from surestep import routing
+from surestep.backends.contract import Hyper
+from surestep.optimizers.base import Params
 from surestep.optimizers.clipping import NormGroup
+from surestep.optimizers.guests import Row
 from surestep.optimizers.muon import (
     COEFFICIENTS,
     EPS,
@@ -15,7 +18,7 @@ from surestep.optimizers.muon import (
     muon_rule,
     refuse_flattening,
 )
-from surestep.optimizers.options import Backend, Group, Options, WeightRounding
+from surestep.optimizers.options import Backend, Group, Options, WeightRounding, checked_bits
 from surestep.rules import muon
 from surestep.rules.declarations import ElementwiseRule
 
@@ -27,14 +30,18 @@ class MuonAdamW(MuonFamily):
 
     Muon updates hidden matrices, convolutions and experts. AdamW updates embeddings, the output
     head, routers, norms and biases. `describe` shows which got which. Each group's key "algorithm"
-    is "muon" or "adamw". Frozen parameters are left out.
+    is "muon" or "adamw".
 
     Args:
-        model: Any module, also one that is wrapped, compiled or sharded by FSDP2.
+        params: Best a model, also one that is wrapped, compiled or sharded by FSDP2. Parameters,
+            named parameters and groups are routed by their shapes and names, with a warning,
+            unless each group says `use_muon` or `model` is given too.
         lr: The learning rate of both.
         weight_decay: Decoupled, for all but biases, norms and the like.
         betas, eps: AdamW's.
         momentum, nesterov, ns_coefficients, ns_steps, adjust_lr_fn: Muon's.
+        model: The model that `params` belong to. Without `params`, all of it is trained.
+        embedding_bits: The `state_bits` of the model's embeddings.
         overrides: For names of parameters or modules, "muon", "adamw", or a dict of group options
             such as {"split_rows": (q, k, v)}. A name may be a part of the full one, and hold `*`.
         state_bits, weight_rounding, seed, backend, compact_checkpoints: See `Adam`.
@@ -53,7 +60,7 @@ class MuonAdamW(MuonFamily):
 
     def __init__(
         self,
-        model: nn.Module,
+        params: nn.Module | Params | None = None,
         lr: float | Tensor = 1e-3,
         weight_decay: float | Tensor = 0.1,
         *,
@@ -64,6 +71,8 @@ class MuonAdamW(MuonFamily):
         ns_coefficients: tuple[float, float, float] = COEFFICIENTS,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = "match_rms_adamw",
+        model: nn.Module | None = None,
+        embedding_bits: int | None = None,
         overrides: Mapping[str, str | Mapping[str, Any]] | None = None,
         state_bits: int | None = None,
         weight_rounding: WeightRounding = "stochastic",
@@ -86,10 +95,27 @@ class MuonAdamW(MuonFamily):
             "adjust_lr_fn": adjust_lr_fn,
         }
         options = MuonOptions(backend, state_bits, weight_rounding, seed, compact_checkpoints)
+        if isinstance(params, nn.Module):
+            params, model = None, params
+        if params is None and model is None:
+            raise TypeError("MuonAdamW needs a model, or its parameters.")
         if isinstance(model, nn.Module):
             refuse_flattening(model.parameters())
-        groups = routing.groups(model, overrides or {}, defaults.keys() | options.names())
+        keys, bits = defaults.keys() | options.names() - {"guests"}, checked_bits(embedding_bits)
+        groups = routing.groups(params, model, overrides or {}, keys, bits)
         super().__init__(groups, defaults, options, max_grad_norm, grad_norm_group)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a group. It is AdamW's, unless its `algorithm` or `use_muon` says otherwise."""
+        is_dict = isinstance(param_group, dict)
+        super().add_param_group(routing.with_algorithm(param_group) if is_dict else param_group)
+
+    def _read_groups(self) -> tuple[list[Row], Hyper, list[Hashable]]:
+        # OneCycleLR and CyclicLR leave this key, and cycle beta1 wherever there are betas.
+        for group in self.param_groups:
+            if "max_momentum" in group:
+                group["momentum"] = group["betas"][0]
+        return super()._read_groups()
 
     def _rule(self, group: Group, options: Options) -> ElementwiseRule:
         rule, algorithm = muon_rule(group, options, EPS), group["algorithm"]

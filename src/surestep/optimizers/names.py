@@ -1,18 +1,30 @@
-"""Match a checkpoint's parameters with an optimizer's by their names, where both have names."""
+"""Match a checkpoint's parameters with an optimizer's: by name, where both have names."""
 
 from collections import Counter
-from itertools import chain, takewhile
+from collections.abc import Callable, Container
+from itertools import takewhile, zip_longest
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from surestep.optimizers.options import Group
 
 _WRAPPERS = frozenset(
     ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
 )
-_BY_POSITION = "To load by position, delete 'param_names' from the checkpoint's groups."
 
 _Path = tuple[str, ...]
 _Key = tuple[_Path, int]
 """A name, and how often it has come before: two models in one optimizer may share names."""
+
+
+class Entry(NamedTuple):
+    """A parameter in a checkpoint's groups or in an optimizer's."""
+
+    group: int
+    value: Any
+    """Its id, or the tensor."""
+    name: str | None
 
 
 def names_in(group: Group) -> list[str] | None:
@@ -21,8 +33,18 @@ def names_in(group: Group) -> list[str] | None:
     return list(names) if len(names) == len(group["params"]) else None
 
 
-def _paths(names: list[str]) -> list[_Path]:
-    return [tuple(part for part in str(name).split(".") if part not in _WRAPPERS) for name in names]
+def unwrapped(name: str) -> str:
+    """Return a dotted name without the parts that DDP, FSDP and the like add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def named(group: Group) -> list[tuple[Any, str | None]]:
+    """Return each of a group's parameters with its name, if it has one."""
+    return list(zip_longest(group["params"], names_in(group) or ()))
+
+
+def entries(groups: list[Group]) -> list[Entry]:
+    return [Entry(g, *member) for g, group in enumerate(groups) for member in named(group)]
 
 
 def _keys(paths: list[_Path], skipped: int) -> list[_Key]:
@@ -39,60 +61,64 @@ def _prefix(paths: list[_Path]) -> _Path:
     return tuple(column[0] for column in takewhile(lambda parts: len({*parts}) == 1, columns))
 
 
-def _comparable(saved: list[str], live: list[str]) -> tuple[list[_Key], list[_Key]]:
-    """Return both sides' keys, less any prefix that only one side has on all its names."""
-    sides = _paths(saved), _paths(live)
-    old, new = (_prefix(side) for side in sides)
-    shared = min(len(old), len(new))
-    if old[len(old) - shared :] == new[len(new) - shared :] and Counter(sides[0]) != Counter(
-        sides[1]
-    ):
-        return _keys(sides[0], len(old) - shared), _keys(sides[1], len(new) - shared)
-    return _keys(sides[0], 0), _keys(sides[1], 0)
+def _by_name(saved: list[Entry], live: list[Entry]) -> list[Entry | None]:
+    """Try the names as they are, and less each prefix that one side has on all its names."""
+    exact = {each.name: each for each in saved}
+    if len(exact) == len(saved) and Counter(exact.keys()) == Counter(each.name for each in live):
+        return [exact[each.name] for each in live]
+    old, new = ([(*unwrapped(str(e.name)).split("."),) for e in side] for side in (saved, live))
+    cuts = [(n, 0) for n in range(len(_prefix(old)) + 1)]
+    cuts += [(0, n) for n in range(1, len(_prefix(new)) + 1)]
+    tries = [list(map(dict(zip(_keys(old, a), saved)).get, _keys(new, b))) for a, b in cuts]
+    return min(tries, key=lambda found: found.count(None))
 
 
-def matched(saved: list[Group], live: list[Group]) -> list[tuple[int, Group]]:
-    """Return, for each live group, the saved one's index, and that group in the live order.
+def _by_position(
+    saved: list[Group], live: list[Group], is_frozen: Callable[[Tensor], bool]
+) -> list[Entry | None]:
+    sizes, live_sizes = ([len(group["params"]) for group in side] for side in (saved, live))
+    theirs, ours = iter(entries(saved)), entries(live)
+    if sizes == live_sizes:
+        return list(theirs)
+    if sizes == [sum(not is_frozen(param) for param in group["params"]) for group in live]:
+        return [None if is_frozen(each.value) else next(theirs) for each in ours]
+    raise ValueError(
+        f"its parameter groups have sizes {sizes}, which doesn't match the optimizer's "
+        f"{live_sizes}. Build the optimizer with the same groups as the one that was saved."
+    )
 
-    Without names on both sides, that is the saved groups as they are. Raises ValueError if the
-    names show other parameters, or other groups.
+
+def counterparts(
+    saved: list[Group],
+    live: list[Group],
+    state: Container[Any],
+    is_frozen: Callable[[Tensor], bool],
+) -> list[Entry | None]:
+    """Return each live parameter's entry in the checkpoint, or None for a frozen one that it lacks.
+
+    Raises ValueError if it lacks another, or has state for a parameter that is not here.
     """
-    ids = [each for group in saved for each in group["params"]]
+    theirs, ours = entries(saved), entries(live)
     # Distributed checkpoint has names for ids, and reorders those without `param_names`.
-    has_named_ids = all(isinstance(each, str) for each in ids)
-    theirs = [group["params"] if has_named_ids else names_in(group) for group in saved]
-    ours = list(map(names_in, live))
-    if None in theirs or None in ours or not ids:
-        return list(enumerate(saved))
-    old_names, new_names = ([*chain(*filter(None, side))] for side in (theirs, ours))
-    old, new = _comparable(old_names, new_names)
-    if set(old) != set(new):
-        if has_named_ids:
-            return list(enumerate(saved))
-        raise ValueError(_difference(dict(zip(old, old_names)), dict(zip(new, new_names))))
-
-    homes = [g for g, group in enumerate(saved) for _ in group["params"]]
-    places, members = dict(zip(old, zip(homes, ids))), iter(zip(new, new_names))
-    empty = (g for g, group in enumerate(saved) if not group["params"])
-    result = []
-    for group in live:
-        own = [(*places[key], name) for _, (key, name) in zip(group["params"], members)]
-        home = own[0][0] if own else next(empty, None)
-        strays = [name for g, _, name in own if g != home]
-        if home is None or strays or len(own) != len(saved[home]["params"]):
-            which = f"the group of '{(strays or [own[0][2]])[0]}'" if own else "an empty group"
-            raise ValueError(
-                f"{which} has other parameters there than here, so the saved settings do not fit "
-                "it. Build the groups, or pass the overrides, as the saved run did."
-            )
-        result.append((home, saved[home] | {"params": [each for _, each, _ in own]}))
-    return result
-
-
-def _difference(old: dict[_Key, str], new: dict[_Key, str]) -> str:
-    found = [
-        f"{side} has the parameter '{only[0]}'" + f" and {len(only) - 1} more" * (len(only) > 1)
-        for side, mine, other in (("only it", old, new), ("only the optimizer", new, old))
-        if (only := [name for key, name in mine.items() if key not in other])
+    if has_named_ids := all(isinstance(each.value, str) for each in theirs):
+        theirs = [each._replace(name=each.value) for each in theirs]
+    if any(each.name is None for each in theirs + ours):
+        return _by_position(saved, live, is_frozen)
+    found = _by_name(theirs, ours)
+    used = set(found)
+    extra = [each.name for each in theirs if each not in used and each.value in state]
+    missing = [a.name for a, b in zip(ours, found) if b is None and not is_frozen(a.value)]
+    if not (extra or missing):
+        return found
+    if has_named_ids:
+        return _by_position(saved, live, is_frozen)
+    differences = [
+        f"only {side} has the parameter '{only[0]}'"
+        + f" and {len(only) - 1} more" * (len(only) > 1)
+        for side, only in (("it", extra), ("the optimizer", missing))
+        if only
     ]
-    return f"{', and '.join(found)}. Build the optimizer as the saved run did. {_BY_POSITION}"
+    raise ValueError(
+        f"{', and '.join(differences)}. Build the optimizer as the saved run did. To load by "
+        "position, delete 'param_names' from the checkpoint's groups."
+    )

@@ -4,16 +4,20 @@ They are kept beside the parameter groups and not in them: one key more than tor
 distributed checkpoints to and from torch.
 """
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from numbers import Integral
 from typing import Any, Literal, get_args
 
 from surestep import backends
+from surestep.optimizers import config
 
 Group = dict[str, Any]
 Backend = Literal["auto", "llvm", "numba", "triton", "portable"]
 WeightRounding = Literal["stochastic", "compensated", "nearest"]
+Guests = tuple[tuple[str, ...], tuple[tuple[str, Any], ...], tuple[str, ...]]
+"""Some parameters' names, their own settings, and the keys for which they take the optimizer's."""
 
 _CHOICES = {
     "backend": backends.NAMES,
@@ -29,8 +33,12 @@ class Options:
     weight_rounding: str = "stochastic"
     seed: int = 0
     compact_checkpoints: bool = False
+    guests: tuple[Guests, ...] = field(default=(), kw_only=True)
+    """Frozen parameters that the group lists, and that have other settings. See `guests.py`."""
 
     def __post_init__(self) -> None:
+        for name, value in config.cleaned(vars(self), self.names() - {"guests"}).items():
+            object.__setattr__(self, name, value)
         for name, choices in _CHOICES.items():
             value = getattr(self, name)
             if not isinstance(value, str | Integral | None) or value not in choices:
@@ -39,15 +47,12 @@ class Options:
                 )
         if not isinstance(self.seed, Integral) or isinstance(self.seed, bool):
             raise ValueError(f"Invalid seed: {self.seed!r}. Use an integer.")
-        if not isinstance(self.compact_checkpoints, bool):
-            raise ValueError(
-                f"Invalid compact_checkpoints: {self.compact_checkpoints!r}. Use True or False."
-            )
+        object.__setattr__(self, "compact_checkpoints", bool(self.compact_checkpoints))
 
     @classmethod
     @cache
     def names(cls) -> frozenset[str]:
-        return frozenset(field.name for field in fields(cls))
+        return frozenset(each.name for each in fields(cls))
 
     def with_overrides(self, group: Group) -> "Options":
         given = {name: group[name] for name in group.keys() & self.names()}
@@ -56,3 +61,28 @@ class Options:
     def remove_from(self, group: Group) -> None:
         for name in self.names():
             group.pop(name, None)
+
+
+def checked_bits(embedding_bits: Any) -> int | None:
+    try:
+        return Options(state_bits=embedding_bits).state_bits
+    except ValueError as error:
+        raise ValueError(str(error).replace("state_bits", "embedding_bits")) from None
+
+
+class Members(list[Any]):
+    """A group's list of parameters. It carries the group's options to any other optimizer.
+
+    Pickles name this class, so it must stay here.
+    """
+
+    options: Group
+    recipe: tuple[Any, ...] = ()
+    """The arguments with which `param_groups` made the group, apart from the model."""
+
+    @classmethod
+    def of(cls, params: Iterable[Any], options: Group) -> "Members":
+        """Return `params` with these options added to any that it has."""
+        members = cls(params)
+        members.options = getattr(params, "options", {}) | options
+        return members

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from surestep.optimizers.options import Group
-
 
 def plain(value: Any, each_tensor: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
     """Return `value` in Python's own containers and numbers. Other objects stay as they are.
@@ -28,9 +26,3 @@ def plain(value: Any, each_tensor: Callable[[Tensor], Tensor] = lambda tensor: t
             items = [plain(item, each_tensor) for item in value]
             return tuple(items) if isinstance(value, tuple) else items
     return value
-
-
-def plain_values(group: Group, defaults: Group) -> Group:
-    """Return the group's values for the optimizer's keys, as plain numbers, tuples and tensors."""
-    values = {key: plain(group[key]) for key in defaults if key in group}
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}

@@ -1,4 +1,4 @@
-"""What a state dict records beside torch's keys: the options, and the shapes of compact state.
+"""What a state dict records beside torch's keys: the options that the run had.
 
 The record is the dict's attribute `_metadata`, as with a module's state dict. As a key, distributed
 checkpoint would demand it of every checkpoint, and so refuse torch's and those of earlier releases.
@@ -7,12 +7,11 @@ checkpoint would demand it of every checkpoint, and so refuse torch's and those 
 import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from surestep.optimizers.clipping import Limit
 from surestep.optimizers.options import Options
-from surestep.state.layout import Dims
+from surestep.optimizers.pairing import Pair
 
 _KEY = "surestep"
 _KEPT = ("state_bits", "weight_rounding", "seed")
@@ -25,13 +24,13 @@ def _number(limit: Limit) -> float | None:
     return None if limit is None else float(limit)
 
 
-def attached(
-    state_dict: dict[str, Any], settings: list[Options], limit: Limit, shapes: dict[Any, Dims]
-) -> dict[str, Any]:
+def attached(state_dict: dict[str, Any], settings: list[Options], limit: Limit) -> dict[str, Any]:
     """Return the state dict with its record, which is plain data."""
     result: Any = OrderedDict(state_dict)
-    groups = [asdict(options) | {"seed": int(options.seed)} for options in settings]
-    result._metadata = {_KEY: {"groups": groups, "max_grad_norm": _number(limit), "shapes": shapes}}
+    groups = [{k: v for k, v in vars(each).items() if k != "guests"} for each in settings]
+    guests = [name for each in settings for party in each.guests for name in party[0]]
+    found = {"groups": groups, "guests": guests, "max_grad_norm": _number(limit)}
+    result._metadata = {_KEY: found}
     return result  # type: ignore[no-any-return]
 
 
@@ -40,20 +39,27 @@ class Record:
 
     def __init__(self, state_dict: object) -> None:
         self._found: Mapping[str, Any] = getattr(state_dict, "_metadata", {}).get(_KEY, {})
-        self.shapes: Mapping[Any, Dims] = self._found.get("shapes", {})
 
-    def compare(self, order: list[int], settings: list[Options], limit: Limit) -> list[str]:
-        """Return the settings that differ, or raise ValueError for one that must not.
+    def check_moves(self, names: list[str]) -> None:
+        """Raise ValueError if one of these, which would join its saved group, was a guest there."""
+        if found := {*names}.intersection(self._found.get("guests", ())):
+            raise ValueError(
+                f"'{min(found)}' was frozen when the saved run built its groups, and was not here, "
+                "which gives other groups. Freeze the same layers before you build them."
+            )
 
-        `order` has the index of each live group's saved one.
-        """
+    def compare(self, pairs: list[Pair], limit: Limit) -> list[str]:
+        """Return the settings that differ, or raise ValueError for one that must not."""
         changes = []
         saved = self._found.get("groups", ())
         # Whoever has added or removed a group has left the record behind.
-        for index, options in zip(order, settings) if len(saved) == len(order) else ():
-            for key, new in asdict(options).items():
+        for index, _, live, options in pairs if len(saved) == len(pairs) else ():
+            for key, new in vars(options).items():
                 if (old := saved[index].get(key, new)) == new:
                     continue
+                is_flat = key == "matrices" and all(p.dim() <= 2 for p in live["params"])
+                if is_flat and "transposed" not in (old, new):
+                    continue  # One matrix is the same, flattened or stacked.
                 if key in _FIXED:
                     raise ValueError(
                         f"it was saved with {key}={old!r}, and this optimizer has {key}={new!r}, "

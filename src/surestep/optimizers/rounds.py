@@ -9,15 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surestep._torch_private import backward_pass, version
+from surestep._torch_private import backward_pass, norms, version
 from surestep.backends.contract import Hyper
 from surestep.optimizers import buckets, hazards
 from surestep.optimizers.base import FusedOptimizer, all_params, labels
 from surestep.optimizers.buckets import Bucket, Taken
+from surestep.optimizers.guests import Row
 from surestep.optimizers.spent import Ledger, Receipt
 from surestep.planning import parameters, shards, subclasses
 from surestep.planning.parameters import Request
 from surestep.planning.planner import Planner
+
+
+def _settings(rows: list[Row], structures: list[Hashable]) -> dict[int, Hashable]:
+    """Return each parameter's options and flags, by its id."""
+    pairs = [(row.group["params"], (row.options, flags)) for row, flags in zip(rows, structures)]
+    return {id(param): settings for params, settings in pairs for param in params}
 
 
 class Round:
@@ -29,13 +36,13 @@ class Round:
 
     def __init__(self, optimizer: FusedOptimizer, planners: list[Planner], is_trial: bool) -> None:
         self._optimizer: FusedOptimizer = weakref.proxy(optimizer)
-        groups, params = optimizer.param_groups, all_params(optimizer.param_groups)
+        self._rows, self._hyper, structures = optimizer._read_groups()
+        params = all_params(groups := [row.group for row in self._rows])
         hazards.refuse_flat_buffers(params)
-        self._settings, self._hyper, structures = optimizer._read_groups()
         self._remote_versions = list(map(version, self._hyper.remote.values()))
         places = [(g, i) for g, group in enumerate(groups) for i in range(len(group["params"]))]
         self._places: dict[int, tuple[int, Hashable]] = {
-            id(param): (index, (g, i, self._settings[g], structures[g]))
+            id(param): (index, (g, i, self._rows[g].options, structures[g]))
             for index, (param, (g, i)) in enumerate(zip(params, places))
         }
         """For each parameter: its index among all, and all on which its plan depends."""
@@ -47,13 +54,15 @@ class Round:
         self._filling: dict[Any, Bucket] = {}
         """By device and stream."""
         self._held: list[Bucket] = []
-        self._weight_versions: dict[int, int] = {}
+        self._marks: list[Any] | None = None
+        """How the weights and their state stood at the end of the backward pass."""
+        self._settings = _settings(self._rows, structures)
         self.is_spoilt: dict[torch.device, Tensor] = {}
         """Whether a non-finite gradient has stopped the step's updates on a device."""
 
     @cached_property
     def _requests(self) -> list[Request]:
-        return self._optimizer._step_requests(self._optimizer.param_groups, self._settings)
+        return self._optimizer._step_requests(self._rows)
 
     def holds_signals(self, count: int, is_repeated: bool) -> bool:
         """Say whether a signal must wait for `step()`, since some of `count` updates may follow.
@@ -69,8 +78,8 @@ class Round:
         label, part = self._labels[self._places[id(param)][0]], shards.local(grad)
         if self.is_trial or part.layout != torch.strided:
             parameters.require_sound(label, *map(subclasses.unwrapped, (shards.local(param), part)))
-            self._weight_versions[id(param)] = version(param)
         shards.wait_for_offload(param)
+        self._marks = None
         lane = part.device, buckets.current_stream(part.device)
         if (bucket := self._filling.get(lane)) is None:
             bucket = self._filling[lane] = Bucket(*lane)
@@ -81,6 +90,28 @@ class Round:
     def close_buckets(self) -> None:
         for lane in list(self._filling):
             self._close(self._filling.pop(lane))
+
+    def end_pass(self) -> None:
+        self.close_buckets()
+        self._marks = self._current_marks()
+
+    def _current_marks(self) -> list[Any]:
+        """Return for each parameter what any edit of it or of its state would change."""
+        state, keys = self._optimizer.state, self._optimizer._keeper.keys
+        params = [each.param for each in self.taken.values()]
+        marks: list[Any] = [
+            [version(p)]
+            + [
+                (id(v), isinstance(v, Tensor) and version(v))
+                for v in map(state.get(p, {}).get, keys)
+            ]
+            for p in params
+        ]
+        if self.is_trial and params:  # An edit through `.data` has no version.
+            with torch.no_grad():
+                found = norms([subclasses.unwrapped(shards.local(param)) for param in params])
+            return [[*mark, repr(norm.item())] for mark, norm in zip(marks, found)]
+        return marks
 
     def _close(self, bucket: Bucket) -> None:
         if not self.is_trial:
@@ -131,12 +162,15 @@ class Round:
         if is_new:
             bucket.return_free_memory()
 
+    @property
     def is_cleared(self) -> bool:
-        """Say whether the loop has cleared all the gradients. Raise if it has cleared only some."""
+        """Whether the loop has cleared the gradients, going by the first."""
+        return not (self.taken and next(iter(self.taken.values())).is_in_place)
+
+    def refuse_partial_clearing(self) -> None:
         changed = [each for each in self.taken.values() if not each.is_in_place]
         if 0 < len(changed) < len(self.taken):
             raise self.replaced(changed[0])
-        return bool(changed)
 
     def replaced(self, taken: Taken) -> Exception:
         return self.ledger.refusal(
@@ -145,15 +179,18 @@ class Round:
             "which runs earlier, or take ordinary steps. To go on, call optimizer.zero_grad()."
         )
 
-    def late_change(self, hyper: Hyper) -> str | None:
-        """Say what has changed since the first gradient that should have changed the update."""
-        for key, taken in self.taken.items() if self.is_trial else ():
-            if version(taken.param) != self._weight_versions[key]:
-                return f"The value of {taken.receipt.label}"
-        old, count = self._hyper, min(len(hyper.values), len(self._hyper.values))
-        is_same = np.array_equal(hyper.values[:count], old.values[:count]) and all(
-            hyper.remote.get(cell) is tensor and version(tensor) == before
-            for (cell, tensor), before in zip(old.remote.items(), self._remote_versions)
+    def late_change(self, rows: list[Row], hyper: Hyper, structures: list[Hashable]) -> str | None:
+        """Say what has changed since the backward pass that should have changed the update."""
+        for taken, old, new in zip(self.taken.values(), self._marks or (), self._current_marks()):
+            if old != new:
+                return f"The value or the state of {taken.receipt.label}"
+        now = _settings(rows, structures)
+        if any(now.get(key) != self._settings[key] for key in self.taken):
+            return "A parameter group"
+        before, count = self._hyper, min(len(hyper.values), len(self._hyper.values))
+        is_same = np.array_equal(hyper.values[:count], before.values[:count]) and all(
+            hyper.remote.get(cell) is tensor and version(tensor) == then
+            for (cell, tensor), then in zip(before.remote.items(), self._remote_versions)
         )
         return None if is_same else "A hyperparameter"
 

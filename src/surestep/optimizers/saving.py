@@ -48,32 +48,16 @@ def stacked_lengths(request: Request, keeper: Keeper) -> dict[str, tuple[int, in
     }
 
 
-def _packed_ids(state_dict: StateDict) -> set[Any]:
-    """Return the ids of the parameters that have a moment in the compact form."""
-    state, groups = state_dict["state"], state_dict["param_groups"]
-    ids = param_ids({"param_groups": [group for group in groups if compact.VERSION_KEY in group]})
-    return {
-        index
-        for index in ids
-        if any(getattr(v, "dtype", None) == torch.uint8 for v in state.get(index, {}).values())
-    }
-
-
-def packed_shapes(state_dict: StateDict, requests: list[Request]) -> dict[Any, Dims]:
-    """Return the shapes of those parameters. Their rows of blocks do not tell all of it."""
-    packed, pairs = _packed_ids(state_dict), zip(param_ids(state_dict), requests)
-    return {index: tuple(request.param.shape) for index, request in pairs if index in packed}
-
-
 def add_guards(state_dict: StateDict) -> None:
     """List the last id twice in each group with compact moments, so that torch refuses to load it.
 
     A group's size is all that torch checks. It would take the bytes for moments, and fail or go
     wrong in the middle of a step. Distributed checkpoint ignores the repetition.
     """
-    packed = _packed_ids(state_dict)
     for group in state_dict["param_groups"]:
-        if not packed.isdisjoint(group["params"]):
+        entries = (state_dict["state"].get(index, {}) for index in group["params"])
+        dtypes = (getattr(value, "dtype", None) for entry in entries for value in entry.values())
+        if compact.VERSION_KEY in group and torch.uint8 in dtypes:
             group["params"] = [*group["params"], group["params"][-1]]
 
 

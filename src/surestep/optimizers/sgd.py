@@ -5,6 +5,7 @@ from torch import Tensor
 from surestep.optimizers import foreign
 from surestep.optimizers.base import Params
 from surestep.optimizers.clipping import NormGroup
+from surestep.optimizers.config import clean, flag
 from surestep.optimizers.elementwise import ElementwiseOptimizer
 from surestep.optimizers.options import Backend, Group, Options, WeightRounding
 from surestep.rules import sgd
@@ -76,7 +77,8 @@ class SGD(ElementwiseOptimizer):
         }
         options = Options(backend, state_bits, weight_rounding, seed, compact_checkpoints)
         super().__init__(params, defaults, options, max_grad_norm, grad_norm_group)
-        if nesterov and (momentum == 0 or dampening != 0):
+        given = self.defaults
+        if given["nesterov"] and (given["momentum"] == 0 or given["dampening"] != 0):
             raise ValueError(
                 "Nesterov momentum requires a momentum and zero dampening. Pass momentum=0.9, for "
                 "example, and leave dampening out."
@@ -90,5 +92,6 @@ class SGD(ElementwiseOptimizer):
     def _flags(self, group: Group) -> tuple[bool, ...]:
         # Reading a tensor on an accelerator would wait for the device.
         momentum = group["momentum"]
+        momentum = clean("momentum", momentum) if isinstance(momentum, str) else momentum
         has_momentum = (isinstance(momentum, Tensor) and not momentum.is_cpu) or bool(momentum)
-        return has_momentum, has_momentum and bool(group["nesterov"])
+        return has_momentum, has_momentum and bool(flag("nesterov", group["nesterov"]))

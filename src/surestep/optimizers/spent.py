@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from surestep._torch_private import (
     DispatchOnly,
@@ -178,6 +178,16 @@ class SpentGradient(DispatchOnly):
                 raise self._refusal("assigning to .data")
             self.receipt.values = new
         Tensor.data.__set__(self, SpentGradient(self.receipt, new))  # type: ignore[attr-defined]
+
+    def untyped_storage(self) -> UntypedStorage:
+        """Its own has a size and no memory, so sharing or reading that would crash."""
+        return UntypedStorage(0, device=self.device)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.zeroed_values().clone() if self.receipt.is_zeroed else None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<the gradient of {self.receipt.label}, which step_in_backward has taken>"

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from surestep.state import halves
 from surestep.state.halves import MAGNITUDE, SIGN, bits, floats
-from surestep.state.noise import for_scale, for_state
+from surestep.state.noise import for_state, for_weight
 
 POISONED = 255
 """The 8-bit scale of a block that held a non-finite value."""
@@ -79,7 +79,8 @@ def _normalise(values: Tensor, top: float, noise: Tensor | None) -> tuple[Tensor
     # The codes use the true maximum and only the scale is rounded. Were the codes to use the
     # rounded scale, the top code might go unused and a saved block would not encode the same.
     stretch = torch.where(largest > 0, torch.full_like(largest, top) / largest, 0.0)
-    scale = halves.round_stochastic(largest, torch.bfloat16, for_scale(noise))
+    first = None if noise is None else noise[..., :1]
+    scale = halves.round_stochastic(largest, torch.bfloat16, for_weight(first))
     return (values.abs() * stretch).nan_to_num(0.0), scale
 
 

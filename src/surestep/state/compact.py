@@ -19,6 +19,9 @@ from surestep.state.layout import Dims, Layout
 VERSION_KEY, VERSION = "compact_version", 1
 """Saved in each group, since distributed checkpoint drops unknown keys at the top."""
 
+_WHOLE_SHAPE = "surestep_shape"
+"""An attribute of a tensor whose rows fold several dimensions, which its own shape cannot tell."""
+
 _BLOCK_BYTES = {
     bits: [buffer.nbytes(BLOCK, BLOCK) for buffer in coded_buffers("", bits)]
     for bits in SCALE_DTYPES
@@ -50,7 +53,10 @@ def pack(coded: CodedTensor, device: torch.device | None) -> Tensor:
     layout = encoding.layout
     if layout.is_row_major and (shape := rows_shape(layout.shape, encoding.bits)):
         parts = zip(encoding.split(packed), _BLOCK_BYTES[encoding.bits])
-        return torch.cat([part.view(torch.uint8).view(*shape[:-1], n) for part, n in parts], -1)
+        rows = torch.cat([part.view(torch.uint8).view(*shape[:-1], n) for part, n in parts], -1)
+        if len(shape) - 1 < len(layout.shape):
+            setattr(rows, _WHOLE_SHAPE, layout.shape)
+        return rows
     header = torch.tensor([*layout.shape, *layout.order], device=packed.device)
     # As one row, or DeepSpeed's converter would cut a partition's values out of it, and not fail.
     return torch.cat([header.view(torch.uint8), packed])[None]
@@ -59,6 +65,8 @@ def pack(coded: CodedTensor, device: torch.device | None) -> Tensor:
 def unpack(key: str, saved: Tensor, signed: bool, shape: Dims) -> CodedTensor:
     """Undo `pack`, or raise StateError."""
     check_readable(key, saved)
+    if (found := getattr(saved, _WHOLE_SHAPE, shape)) != shape:
+        raise StateError(f"'{key}' has shape {found}, where {shape} is needed")
     encoding, packed = _contents(key, saved, signed, shape)
     if not signed and (encoding.split(packed)[1] < 0).any():
         raise StateError(f"'{key}' has negative scales, which a second moment cannot have")

@@ -81,13 +81,13 @@ class Encoding:
             scales.copy_(new_scales.view(-1))
 
     def _noise(self, rows: Tensor, step: int) -> Tensor:
-        """Return noise that depends on the step and each block's values, but not on sharding."""
-        found = noise.patterns(noise.content_hashes(rows, step))
+        found = noise.for_edits(rows, step)
         if self.bits == 8:
             return found
         # These levels are not exact floats, and their saved form is less so. Neither may move.
         is_saved_form = ((halves.bits(rows) & 0xFFFF) == 0).all(-1, keepdim=True)
-        return noise.without_extremes(found).masked_fill(is_saved_form, noise.nearest_hash(4, True))
+        lower, upper = ((x & 0xFFFF).clamp(16, 0xFFEF) for x in (found, found >> 16))
+        return (upper << 16 | lower).masked_fill(is_saved_form, noise.nearest_hash(4, True))
 
     def zeros(self, device: torch.device) -> Tensor:
         with torch.inference_mode(False):

@@ -10,6 +10,7 @@ from torch.nn import Parameter
 import surestep
 from surestep.optimizers import buckets
 from surestep.planning.planner import Planner
+from tests.optimizers.test_in_backward import past_the_trial
 from tests.support import (
     BF16,
     LLVM,
@@ -59,9 +60,8 @@ def test_a_step_runs_on_the_current_stream(setup):
 def test_stepping_in_backward_is_in_order_with_another_stream(setup, capacity, late, monkeypatch):
     monkeypatch.setattr(buckets, "capacity", lambda _: capacity)
     aside, plain = pair(setup)
-    train(aside, plain, steps=1)
-    aside.zero_grad()
-    surestep.step_in_backward(aside)
+    past_the_trial(aside)
+    past_the_trial(plain).remove()
     params = all_params(aside)
     grads = [gradient(param, 1, index) for index, param in enumerate(params)]
     torch.cuda.synchronize()

@@ -13,6 +13,7 @@ import surestep
 from surestep import backends
 from surestep.backends.contract import Hyper, Span
 from surestep.planning import capture
+from tests.optimizers.test_in_backward import past_the_trial
 from tests.support import FP32, INTERPRETER, TARGETS, refused, set_gradients, train, variant
 
 if INTERPRETER not in TARGETS:
@@ -201,12 +202,13 @@ def test_stepping_300_tensors_in_backward_takes_few_launches_and_sends_the_lr_on
     params = [Parameter(torch.ones(shape)) for _ in range(300)]
     optimizer = surestep.AdamW(params, backend="triton")
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    surestep.step_in_backward(optimizer)
+    past_the_trial(optimizer)
     for _ in range(3):
         recorded.clear()
         sum(param.square().sum() for param in params).backward()
         assert sum(programs for name, programs in recorded if name == "prologue") == 300
         optimizer.step()
+        optimizer.zero_grad()
         schedule.step()
     assert len(recorded) <= 20
     # The hyperparameters are the only table of three dimensions.

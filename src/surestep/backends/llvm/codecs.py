@@ -64,8 +64,7 @@ class Plain:
         """Return sqrt(load(offset))."""
         return self.load(offset).sqrt()
 
-    def store(self, offset: int, value: Value, inputs: Value) -> None:
-        """`inputs` are the bits that `noise.input_bits` gives."""
+    def store(self, offset: int, value: Value) -> None:
         self.codes[offset] = value
 
     def close(self) -> None:
@@ -84,9 +83,10 @@ class Bfloat16(Plain):
     def load(self, offset: int) -> Value:
         return halves.widen(self.codes.load(offset), torch.bfloat16, self.order)
 
-    def store(self, offset: int, value: Value, inputs: Value) -> None:
-        noise = self.noises[offset].given(inputs).for_state(self.noise_bits)
-        self.codes[offset] = halves.round_stochastic(value, torch.bfloat16, noise, True, self.order)
+    def store(self, offset: int, value: Value) -> None:
+        self.codes[offset] = halves.round_stochastic(
+            value, torch.bfloat16, self.noises[offset].for_state(self.noise_bits), True, self.order
+        )
 
 
 def _larger(a: Value, b: Value) -> Value:
@@ -122,8 +122,8 @@ class _EightBit(_Quantised):
     def _unit(self) -> Value:
         return self.exponent.view(F32).constant(1.0)
 
-    def store(self, offset: int, value: Value, inputs: Value) -> None:
-        noise = self.noises[offset].given(inputs).for_state(self.noise_bits)
+    def store(self, offset: int, value: Value) -> None:
+        noise = self.noises[offset].for_state(self.noise_bits)
         rounded = self.order.from_upper_halves(value.view(I32) + noise)
         self.collect(rounded, rounded & self.magnitude_bits)
 
@@ -196,23 +196,13 @@ class _FourBit(_Quantised):
     def open(self, block: Value) -> None:
         super().open(block)
         self.unit = halves.widen(self.scale[0], torch.bfloat16) * (1 / self.top)
-        self.inputs: list[Kept] = []
-
-    def store(self, offset: int, value: Value, inputs: Value) -> None:
-        self.inputs.append(self.tile.keep(inputs))
-        self.collect(*self.kept_and_magnitude(value))
-
-    def kept_and_magnitude(self, value: Value) -> tuple[Value, Value]:
-        raise NotImplementedError
 
     def close(self) -> None:
         self.maxima = self.tile.function.scratch(I32, TILE * 8)
         self.maxima[self.tile.row * 8] = self.largest.reduce(_larger, to=8)
 
     def settle(self) -> None:
-        bits = self.maxima.load(0, TILE * 8)
-        while bits.lanes > TILE:
-            bits = _larger(*(bits.shuffle(range(side, bits.lanes, 2)) for side in (0, 1)))
+        bits = self.maxima.load(0, TILE * 8).reduce_runs(_larger, to=TILE)
         largest = (bits & MAGNITUDE).view(F32)
         largest = select(largest < SMALLEST_SCALE, 0.0, largest)
         largest = select(largest.equals(math.inf), math.nan, largest)
@@ -232,8 +222,8 @@ class _FourBit(_Quantised):
     def packed(self, block: Value) -> Value:
         """Write the block's scale, and return its levels, two a byte."""
         self.scale_of(block)[0], factor = self.scales[self.tile.row], self.factors[self.tile.row]
-        noises = [noise.given(load()) for noise, load in zip(self.noise().values(), self.inputs)]
-        levels = [self.level(kept(), factor, noise) for kept, noise in zip(self.kept, noises)]
+        pairs = zip(self.kept, self.noise().values())
+        levels = [self.level(kept(), factor, noise) for kept, noise in pairs]
         return self.order.to_memory(pack_nibbles(levels))
 
 
@@ -247,8 +237,8 @@ class Signed4(_FourBit):
         square = level * select(level < 0, -level, level)
         return self.order.to_upper_halves(square).shift_signed(16).to(F32)
 
-    def kept_and_magnitude(self, value: Value) -> tuple[Value, Value]:
-        return value, value.view(I32) & MAGNITUDE
+    def store(self, offset: int, value: Value) -> None:
+        self.collect(value, value.view(I32) & MAGNITUDE)
 
     def level(self, kept: Value, factor: Value, noise: Noise) -> Value:
         u = noise.fraction_plus(3) - 8.0
@@ -272,9 +262,9 @@ class Unsigned4(_FourBit):
     def load(self, offset: int) -> Value:
         return self.load_root(offset) * self.load_root(offset)
 
-    def kept_and_magnitude(self, value: Value) -> tuple[Value, Value]:
+    def store(self, offset: int, value: Value) -> None:
         # A rule that has taken this root already shares it.
-        return value.sqrt(), value.view(I32)
+        self.collect(value.sqrt(), value.view(I32))
 
     def factor(self, stretch: Value) -> Value:
         return stretch.sqrt()

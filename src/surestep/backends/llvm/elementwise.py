@@ -3,9 +3,9 @@
 from surestep.backends.contract import Variant
 from surestep.backends.llvm.codecs import CODECS, Plain, Unsigned4
 from surestep.backends.llvm.driver import Work, is_narrow
-from surestep.backends.llvm.noise import Noise, input_bits, next_hashes
+from surestep.backends.llvm.noise import Noise, next_hashes
 from surestep.backends.llvm.ops import OPS
-from surestep.backends.llvm.simd import F32, F64, I32, Function, Value, minimum
+from surestep.backends.llvm.simd import F32, F64, I32, LANES, Function, Value, minimum
 from surestep.backends.llvm.tile import TILE, Tile
 from surestep.rules import tracing
 from surestep.rules.expressions import Expr, Rate, apply, leaf, sqrt
@@ -102,6 +102,19 @@ class _Vector:
             self._work.weights.store(self._index, self.value(weight), noise, self._work.is_tame)
 
 
+def _input_sums(function: Function, work: Work, tile: Tile, start: Value, count: Value) -> Value:
+    """Return the sum of the bits of each block's noise inputs, one block of the tile a lane."""
+    zero = function.constant(I32, 0)
+    if not work.variant.noise_inputs:
+        return zero.splat(TILE)
+    parts = function.scratch(I32, TILE * 8)
+    for block in tile.blocks(start, count):
+        vectors = [_Vector(work, [], block, offset, {}) for offset in range(0, BLOCK, LANES)]
+        bits = [vector.value(x).view(I32) for vector in vectors for x in work.variant.noise_inputs]
+        parts[tile.row * 8] = sum(bits, zero.splat()).reduce(Value.__add__, to=8)
+    return parts.load(0, TILE * 8).reduce_runs(Value.__add__, to=TILE)
+
+
 def update(function: Function, work: Work) -> None:
     """Emit the code that takes one step on `work`."""
     form = work.variant.format
@@ -117,7 +130,7 @@ def update(function: Function, work: Work) -> None:
     carried = _carried(program) if form.is_quantised and is_narrow(work.variant) else None
     # With all loads ahead of the arithmetic, an 8-bit step is about 3% faster.
     inputs = [x for x in nodes(program.slots) if not x.args and x.rate == Rate.ELEMENT]
-    tile = Tile(function, len(form.slots), len(carried or ()) + 1)
+    tile = Tile(function, len(form.slots), len(carried or ()))
     codecs = [CODECS[form.bits, slot.signed](work, tile, slot.key) for slot in form.slots]
     written = [] if work.variant.program.keeps_slots else codecs
 
@@ -125,7 +138,8 @@ def update(function: Function, work: Work) -> None:
         count, kept = minimum(work.blocks - start, TILE), []
         work.prefetch_scales(start)
         weight_hashes = function.scratch(I32, TILE)
-        weight_hashes[0] = hashes = work.noise.hashes(start, TILE)
+        sums = _input_sums(function, work, tile, start, count)
+        weight_hashes[0] = hashes = work.noise.hashes(start, sums, TILE)
         for codec, slot in zip(codecs, form.slots):
             hashes = hashes if slot.shares_noise else next_hashes(hashes)
             nearest = hashes * 0 + nearest_hash(form.bits, slot.signed)
@@ -141,14 +155,12 @@ def update(function: Function, work: Work) -> None:
                 for node in inputs:
                     vector.value(node)
                 new = list(map(vector.value, program.slots))
-                bits = input_bits(function, *map(vector.value, work.variant.noise_inputs))
                 if carried is None:
-                    vector.store_weights(program.weight, noise.given(bits))
+                    vector.store_weights(program.weight, noise)
                 else:
-                    loads = {node: tile.keep(vector.value(node)) for node in carried}
-                    kept.append((loads, tile.keep(bits)))
+                    kept.append({node: tile.keep(vector.value(node)) for node in carried})
                 for codec, value in zip(written, new):
-                    codec.store(offset, value, bits)
+                    codec.store(offset, value)
             for codec in written:
                 codec.close()
 
@@ -157,9 +169,8 @@ def update(function: Function, work: Work) -> None:
 
         for block in tile.blocks(start, count):
             noises = work.noise.vectors(weight_hashes[tile.row])
-            for (offset, noise), (loads, load_bits) in zip(noises.items(), kept):
+            for (offset, noise), loads in zip(noises.items(), kept):
                 known = coefficients | {node: load() for node, load in loads.items()}
-                vector = _Vector(work, codecs, block, offset, known)
-                vector.store_weights(program.weight, noise.given(load_bits()))
+                _Vector(work, codecs, block, offset, known).store_weights(program.weight, noise)
             for codec in written:
                 codec.write(block)

@@ -8,7 +8,6 @@ import torch
 from surestep.backends.llvm import halves
 from surestep.backends.llvm.codecs import load_nibbles, pack_nibbles
 from surestep.backends.llvm.driver import Work
-from surestep.backends.llvm.noise import input_bits
 from surestep.backends.llvm.selection import Selection
 from surestep.backends.llvm.simd import (
     F32,
@@ -86,15 +85,15 @@ def update(function: Function, work: Work) -> None:
         # The divider bounds this loop, so all else that can is done here, in its shadow.
         for run in function.loop(0, form.block, BLOCK):
             left = []
-            noises = work.noise.vectors(work.noise.hashes((first + run) // BLOCK))
-            for offset, noise in noises.items():
+            for offset in range(0, BLOCK, LANES):
                 at = run + offset
                 work.arrays["grad"].prefetch(first + at + form.block)
                 denominator = v.load(at).sqrt() + eps
                 direction = select(denominator.equals(0.0), 0.0, m.load(at) / denominator)
                 [direction] = work.narrow(fma(a.load(at), alpha.to(F32), direction))
                 w, g = work.weights.load(first + at), work.gradient(first + at)
-                noise = noise.given(input_bits(function, g.to(F32), w.to(F32)))
+                sums = w.to(F32).view(I32) + g.to(F32).view(I32)
+                noise = work.noise.vectors(work.noise.hashes((first + run) // BLOCK, sums))[offset]
                 work.weights.store(first + at, fma(direction, descent, w * decay), noise)
                 left.append(a.load(at) * (1.0 - alpha).to(F32))
                 a[at], m[at], v[at] = left[-1], zero.splat(), zero.splat()

@@ -179,6 +179,13 @@ class Value:
             value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
         return value if to else value.lane(0)
 
+    def reduce_runs(self, combine: Callable[["Value", "Value"], "Value"], to: int) -> "Value":
+        """Combine each of `to` equal runs of lanes into one lane."""
+        value = self
+        while value.lanes > to:
+            value = combine(*(value.shuffle(range(side, value.lanes, 2)) for side in (0, 1)))
+        return value
+
 
 def select(condition: Value, if_true: Operand, if_false: Value) -> Value:
     no, yes = if_false.splat(condition.lanes).match(if_true)

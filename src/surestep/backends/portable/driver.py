@@ -1,5 +1,6 @@
 """What every rule shares: per-block hyperparameters and noise, and rounding the weights."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -46,19 +47,20 @@ class Work:
         left = np.asarray(self._spans.length)[self._owner] - self._index * block
         return np.asarray(np.minimum(left, block))
 
-    @cached_property
-    def hashes(self) -> Tensor:
-        """The weight's hash for each run of 64 elements."""
+    def hashes(self, salts: Tensor | int) -> Tensor:
+        """Return the weight's hashes. They and the salts are [block, run of 64, 1 or 64]."""
         parts = self.variant.format.block // BLOCK
         first = np.asarray(self._spans.noise_block)[self._owner] + self._index * parts
         key = self.column(np.asarray(self._spans.noise_key)[self._owner].astype(np.int32))
         blocks = (
             self.column(first.astype(np.int32)) + torch.arange(parts, device=self._device).int()
         )
-        return noise.block_hashes(key, self.step_number, blocks)
+        key, step, blocks = (x.unsqueeze(-1) for x in (key, self.step_number, blocks))
+        return noise.block_hashes(key, step, blocks, salts)
 
-    def _weight_noise(self, inputs: Tensor | int) -> Tensor | int:
-        return noise.for_weight(noise.patterns(self.hashes).flatten(1), inputs)
+    def noise(self, hashes: Tensor) -> Tensor:
+        """Return each element's noise, with one block a row."""
+        return (hashes ^ noise.element_noise(hashes.new_zeros(()))).flatten(1)
 
     def narrow(self, *values: Tensor) -> list[Tensor]:
         """Convert values to the precision of the arithmetic."""
@@ -69,13 +71,14 @@ class Work:
             return halves.join(self.arrays["weight"], self.arrays[RESIDUAL])
         return self.arrays["weight"].to(self.variant.compute_dtype)
 
-    def store_weights(self, w: Tensor, inputs: Tensor | int) -> None:
-        """`inputs` are the bits that `noise.input_bits` gives."""
+    def store_weights(self, w: Tensor, hashes: Callable[[], Tensor]) -> None:
         dtype = self.variant.weight_dtype
         if self.variant.format.compensated:
-            w, self.arrays[RESIDUAL] = halves.split(w, dtype, self._weight_noise(inputs))
+            w, self.arrays[RESIDUAL] = halves.split(
+                w, dtype, noise.for_weight(self.noise(hashes()))
+            )
         elif self.variant.stochastic:
-            w = halves.round_stochastic(w, dtype, self._weight_noise(inputs))
+            w = halves.round_stochastic(w, dtype, noise.for_weight(self.noise(hashes())))
         elif dtype in HALF_DTYPES:
             w = halves.round_nearest(w, dtype)
         self.arrays["weight"] = w

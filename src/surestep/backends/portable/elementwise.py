@@ -1,5 +1,7 @@
 """Any elementwise rule in torch ops: load, evaluate its program, and store."""
 
+from functools import cache, partial
+
 import torch
 from torch import Tensor
 
@@ -49,8 +51,8 @@ def update(work: Work) -> None:
     wide: dict[Expr, Tensor] = {}
     coefficients = [tracing.evaluate(node, wide, ops, read) for node in program.coefficients]
     known = dict(zip(program.coefficients, work.narrow(*coefficients)))
-    sources = work.variant.noise_inputs
-    inputs = noise.input_bits(*(tracing.evaluate(x, known, ops, read) for x in sources))
+    inputs = (tracing.evaluate(x, known, ops, read) for x in work.variant.noise_inputs)
+    salts = noise.salts(*(x[:, None, None] for x in inputs))
     outputs = [program.weight, *program.slots]
     order = [node for node in tracing.nodes(outputs) if node.rate > Rate.TENSOR]
     last_users = {arg: node for node in order for arg in node.args if arg not in outputs}
@@ -61,8 +63,9 @@ def update(work: Work) -> None:
     w, *slots = map(known.__getitem__, outputs)
     known.clear()
 
-    work.store_weights(w, inputs)
-    hashes = work.hashes if form.bits <= 16 else None
+    weight_hashes = cache(partial(work.hashes, salts))
+    work.store_weights(w, weight_hashes)
+    hashes = weight_hashes() if form.bits <= 16 else None
     for slot, values in zip(form.slots, () if program.keeps_slots else slots):
         if hashes is None:
             work.arrays[slot.key] = values
@@ -70,7 +73,7 @@ def update(work: Work) -> None:
             _store_rounded(work, form, slot, values, None)
         else:
             hashes = hashes if slot.shares_noise else noise.next_hashes(hashes)
-            _store_rounded(work, form, slot, values, noise.patterns(hashes).flatten(1) ^ inputs)
+            _store_rounded(work, form, slot, values, work.noise(hashes))
 
 
 def _load(work: Work, form: SlotFormat, slot: Slot) -> Tensor:

@@ -46,9 +46,10 @@ def update(work: Work) -> None:
     denominator = v.sqrt() + eps.float()
     direction = (m / denominator).where(denominator != 0, 0.0) + alpha.float() * error
 
+    # Each element is its own salt, since the GPU's kernel writes scattered elements.
     w = work.load_weights()
-    inputs = noise.input_bits(work.arrays["grad"].float(), w.float())
-    work.store_weights(decay * w - step_size * direction, inputs)
+    inputs = (x.float().view(len(a), -1, BLOCK, 1) for x in (w, work.arrays["grad"]))
+    work.store_weights(decay * w - step_size * direction, lambda: work.hashes(noise.salts(*inputs)))
     # Padding repeats the last real element, so it moves neither bound.
     error = error.where(is_real, error.gather(1, lengths - 1))
     _store_error(work, form, (1 - alpha).float() * error)

@@ -18,7 +18,7 @@ from surestep.backends.triton.halves import (
     round_stochastic,
     widen,
 )
-from surestep.backends.triton.noise import for_state, fraction_plus, patterns
+from surestep.backends.triton.noise import element_noise, for_weight, fraction_plus
 from surestep.backends.triton.tables import BF16, BLOCK, FP32, FP64
 from surestep.state import codecs
 
@@ -44,7 +44,7 @@ def _decode8(codes: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.ten
 def _encode8(x: tl.tensor, noise: tl.tensor, SIGNED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     SHIFT: tl.constexpr = 20 if SIGNED else 19
     # A NaN may overflow into the sign bit. Its block's codes do not matter.
-    rounded = (bits(x) & MAGNITUDE) + for_state(noise, SHIFT)
+    rounded = (bits(x) & MAGNITUDE) + (noise & ((1 << SHIFT) - 1))
     top = (tl.max(rounded.to(tl.uint32), axis=1) >> 23).to(tl.int32)
     scale = tl.maximum(top - 15, 0)
     codes = rounded - (scale << 23)[:, None]
@@ -68,7 +68,7 @@ def _decode4(codes: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _encode4(
-    x: tl.tensor, hashes: tl.tensor, noise: tl.tensor, SIGNED: tl.constexpr
+    x: tl.tensor, hashes: tl.tensor, SIGNED: tl.constexpr, STRIDE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the codes, in the lowest bits of other numbers, and the scales."""
     # An unsigned value has its sign bit set only if it is NaN, and is then the largest too.
@@ -82,15 +82,17 @@ def _encode4(
     # Between 128 and 256 a float's last place is 2^-16. So the sum's rounding adds the noise's
     # missing half place, and its whole part is its third byte.
     if SIGNED:
-        offset = fraction_plus(noise, 128 + 16)
+        offset = fraction_plus(hashes, 128 + 16, STRIDE)
         u = (offset - (128 + 16)) + 2.0**-17
         root = tl.sqrt(tl.maximum(tl.abs(x) * stretch[:, None] + (u * u - u), 0.0))
         level = floats(bits(root) | (bits(x) & SIGN)) + offset
     else:
         # A rule that has taken the inner root already shares it.
         root = tl.sqrt(tl.sqrt(x) * tl.sqrt(stretch)[:, None])
-        level = tl.minimum(tl.maximum(root, 1.0), 16.0) + fraction_plus(noise, 128 - 1 + 16)
-    return bits(level) >> 16, round_stochastic(largest, (hashes >> 16) & 0xFFFF, BF16)
+        level = tl.minimum(tl.maximum(root, 1.0), 16.0) + fraction_plus(
+            hashes, 128 - 1 + 16, STRIDE
+        )
+    return bits(level) >> 16, round_stochastic(largest, for_weight(hashes), BF16)
 
 
 @triton.jit
@@ -134,7 +136,6 @@ def store_slot(
     count: tl.tensor,
     x: tl.tensor,
     hashes: tl.tensor,
-    inputs: tl.tensor,
     COLUMN: tl.constexpr,
     BITS: tl.constexpr,
     SIGNED: tl.constexpr,
@@ -143,19 +144,18 @@ def store_slot(
 ) -> None:
     ROWS: tl.constexpr = x.shape[0]
     address, offsets = tl.load(row + COLUMN), memory.tile_offsets(ROWS, BLOCK)
-    noise = patterns(hashes, STRIDE) ^ inputs
     if BITS >= 16:
         CODE: tl.constexpr = BF16 if BITS == 16 else FP32 if BITS == 32 else FP64
         if BITS == 16:
-            x = round_stochastic(x, for_state(noise, 16), BF16)
+            x = round_stochastic(x, element_noise(hashes, STRIDE) & 0xFFFF, BF16)
         memory.store(float_pointer(address, start, CODE, RUN), offsets, x, count, RUN)
     else:
         blocks = tl.cdiv(count, BLOCK)
         if BITS == 8:
-            codes, scale = _encode8(x, noise, SIGNED)
+            codes, scale = _encode8(x, element_noise(hashes, STRIDE), SIGNED)
             memory.store(memory.pointer(address, start, tl.uint8, RUN), offsets, codes, count, RUN)
         else:
-            codes, scale = _encode4(x, hashes, noise, SIGNED)
+            codes, scale = _encode4(x, hashes, SIGNED, STRIDE)
             memory.store_nibbles(address, start, codes, blocks * BLOCK, RUN)
         scales = memory.pointer(tl.load(row + COLUMN + 1), start // BLOCK, scale.dtype, 1)
         memory.store_scales(scales, scale, blocks, BLOCK, 1, RUN)

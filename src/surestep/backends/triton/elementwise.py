@@ -7,7 +7,6 @@ import triton.language as tl
 
 from surestep.backends.contract import Variant
 from surestep.backends.triton import driver, halves, memory, source
-from surestep.backends.triton.noise import block_hashes
 from surestep.backends.triton.tables import (
     BLOCK,
     FP64,
@@ -53,9 +52,7 @@ def _update_tile(
     REAL: tl.constexpr = tl.float64 if WEIGHT_CODE == FP64 else tl.float32
     first_block = tl.load(span + NOISE_BLOCK) + start // BLOCK
     step = tl.load(coefficients + STEP_NUMBER)
-    hashes = block_hashes(
-        tl.load(span + NOISE_KEY), step, first_block.to(tl.int32) + tl.arange(0, ROWS)
-    )
+    key, blocks = tl.load(span + NOISE_KEY), first_block.to(tl.int32) + tl.arange(0, ROWS)
 
     weights, residuals = tl.load(row + WEIGHT), tl.load(row + COLUMNS - 1)
     at = memory.tile_offsets(ROWS, BLOCK)
@@ -67,7 +64,9 @@ def _update_tile(
         g,
         remaining,
         coefficients,
-        hashes,
+        key,
+        step,
+        blocks,
         row,
         start,
         count,

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from surestep.backends.triton import memory
+from surestep.backends.triton.noise import for_weight
 from surestep.backends.triton.tables import BF16, COMPENSATED, FP16, FP32, FP64, STOCHASTIC
 from surestep.state import halves
 
@@ -120,12 +121,12 @@ def store_weights(
     RUN: tl.constexpr,
 ) -> None:
     if ROUNDING == COMPENSATED:
-        fixed = _to_fixed(w, CODE) + (noise >> 8) + 0x8000
+        fixed = _to_fixed(w, CODE) + (for_weight(noise) >> 8) + 0x8000
         residual = (((fixed >> 8) & 0xFF) - 128).to(tl.int8)
         memory.store(memory.pointer(residuals, start, tl.int8, RUN), offsets, residual, count, RUN)
         w = (fixed >> 16).to(tl.int16)
     elif ROUNDING == STOCHASTIC:
-        w = round_stochastic(w, noise, CODE)
+        w = round_stochastic(w, for_weight(noise), CODE)
     elif CODE != FP32 and CODE != FP64:
         w = round_nearest(w, CODE)
     memory.store(float_pointer(address, start, CODE, RUN), offsets, w, count, RUN)

@@ -13,7 +13,7 @@ import triton.language as tl
 from surestep.backends.contract import Variant
 from surestep.backends.triton import driver, halves, memory, ops, tables
 from surestep.backends.triton.halves import MAGNITUDE
-from surestep.backends.triton.noise import block_hashes, for_weight, input_bits
+from surestep.backends.triton.noise import LANE_STRIDE, block_hashes
 from surestep.backends.triton.tables import BF16, BLOCK, FIRST_BUFFER, GRAD
 from surestep.rules.declarations import GRAD_SIGN
 from surestep.rules.micro_adam import MicroAdam
@@ -216,14 +216,14 @@ def _new_weights(
     ROUNDING: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return the new weights, and the bits of the inputs for their rounding noise."""
+    """Return the new weights, and the sums of the inputs' bits for their rounding noise."""
     direction += tl.load(coefficients + ERROR_SHARE).to(tl.float32) * error
     weights, residuals = tl.load(row + tables.WEIGHT), tl.load(row + COLUMNS - 1)
     w = halves.load_weights(weights, residuals, start, at, count, CODE, ROUNDING, RUN)
     decay, step_size = tl.load(coefficients + DECAY), tl.load(coefficients + STEP_SIZE)
     g = halves.load_floats(tl.load(row + GRAD), start, at, count, GRAD_CODE, RUN)
-    inputs = input_bits(halves.bits(g.to(tl.float32)), halves.bits(w.to(tl.float32)))
-    return decay.to(w.dtype) * w - step_size.to(w.dtype) * direction, inputs
+    sums = halves.bits(w.to(tl.float32)) + halves.bits(g.to(tl.float32))
+    return decay.to(w.dtype) * w - step_size.to(w.dtype) * direction, sums
 
 
 @triton.jit
@@ -235,7 +235,7 @@ def _store_weights(
     at: tl.tensor,
     count: tl.tensor,
     w: tl.tensor,
-    inputs: tl.tensor,
+    sums: tl.tensor,
     COLUMNS: tl.constexpr,
     CODE: tl.constexpr,
     ROUNDING: tl.constexpr,
@@ -243,7 +243,7 @@ def _store_weights(
 ) -> None:
     blocks = (tl.load(span + tables.NOISE_BLOCK) + start // BLOCK).to(tl.int32) + at // BLOCK
     key, step = tl.load(span + tables.NOISE_KEY), tl.load(coefficients + tables.STEP_NUMBER)
-    noise = for_weight(block_hashes(key, step, blocks), at % BLOCK, inputs)
+    noise = block_hashes(key, step, blocks, sums) ^ (at % BLOCK * LANE_STRIDE)
     weights, residuals = tl.load(row + tables.WEIGHT), tl.load(row + COLUMNS - 1)
     halves.store_weights(weights, residuals, start, at, count, w, noise, CODE, ROUNDING, RUN)
 
@@ -292,7 +292,7 @@ def _update_tile(
         named &= _TILE - 1
         move = _direction(named, indices, values, newest, c, WINDOW, KEEP)
         rest = _load_rest(row, c, start, named, count, least, last, GRAD_CODE, SIZE, 1)
-        few, few_inputs = _new_weights(
+        few, few_sums = _new_weights(
             row, c, start, named, count, move, rest, COLUMNS, CODE, GRAD_CODE, ROUNDING, 1
         )
         tl.debug_barrier()
@@ -300,27 +300,25 @@ def _update_tile(
     if RUN != 1:
         error = _load_rest(row, c, start, at, count, least, last, GRAD_CODE, SIZE, RUN)
         direction = 0.0 if RING else _direction(at, indices, values, newest, c, WINDOW, KEEP)
-        w, inputs = _new_weights(
+        w, sums = _new_weights(
             row, c, start, at, count, direction, error, COLUMNS, CODE, GRAD_CODE, ROUNDING, RUN
         )
-        _store_weights(span, row, c, start, at, count, w, inputs, COLUMNS, CODE, ROUNDING, RUN)
+        _store_weights(span, row, c, start, at, count, w, sums, COLUMNS, CODE, ROUNDING, RUN)
     else:
         # In parts, or its masks and addresses would take more registers than the fast path.
         for done in tl.range(0, count, _TILE // 4):
             part = done + tl.arange(0, _TILE // 4)
             e = _load_rest(row, c, start, part, count, least, last, GRAD_CODE, SIZE, 1)
             direction = 0.0 if RING else _direction(part, indices, values, newest, c, WINDOW, KEEP)
-            w, inputs = _new_weights(
+            w, sums = _new_weights(
                 row, c, start, part, count, direction, e, COLUMNS, CODE, GRAD_CODE, ROUNDING, 1
             )
-            _store_weights(span, row, c, start, part, count, w, inputs, COLUMNS, CODE, ROUNDING, 1)
+            _store_weights(span, row, c, start, part, count, w, sums, COLUMNS, CODE, ROUNDING, 1)
         error = _load_rest(row, c, start, at, count, least, last, GRAD_CODE, SIZE, 1)
     tl.debug_barrier()
     if RING:
         # Several threads may name one element. They all write the same bits.
-        _store_weights(
-            span, row, c, start, named, count, few, few_inputs, COLUMNS, CODE, ROUNDING, 1
-        )
+        _store_weights(span, row, c, start, named, count, few, few_sums, COLUMNS, CODE, ROUNDING, 1)
 
     error *= (1 - tl.load(c + ERROR_SHARE)).to(tl.float32)
     _store_error(row, start, count, error, step, SIZE, RUN)

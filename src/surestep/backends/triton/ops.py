@@ -7,10 +7,10 @@ from surestep.backends.triton import halves, memory
 from surestep.backends.triton.codecs import load_slot, store_slot
 from surestep.backends.triton.driver import hyperparameter
 from surestep.backends.triton.halves import SIGN, bits, floats
-from surestep.backends.triton.noise import for_weight, input_bits, next_hashes
+from surestep.backends.triton.noise import LANE_STRIDE, block_hashes, element_noise, next_hashes
 from surestep.backends.triton.tables import BLOCK, WEIGHT
 
-__all__ = ["hyperparameter", "input_bits", "load_slot", "next_hashes", "store_slot"]
+__all__ = ["block_hashes", "hyperparameter", "load_slot", "next_hashes", "store_slot"]
 
 OPS = {
     "constant": "tl.full((), float('{!r}'), tl.float64)",
@@ -74,13 +74,11 @@ def store_weights(
     count: tl.tensor,
     w: tl.tensor,
     hashes: tl.tensor,
-    inputs: tl.tensor,
     COLUMNS: tl.constexpr,
     CODE: tl.constexpr,
     ROUNDING: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
     weights, residuals = tl.load(row + WEIGHT), tl.load(row + COLUMNS - 1)
-    at = memory.tile_offsets(w.shape[0], BLOCK)
-    noise = for_weight(hashes[:, None], tl.arange(0, BLOCK)[None, :], inputs)
+    at, noise = memory.tile_offsets(w.shape[0], BLOCK), element_noise(hashes, LANE_STRIDE)
     halves.store_weights(weights, residuals, start, at, count, w, noise, CODE, ROUNDING, RUN)

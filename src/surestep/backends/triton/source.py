@@ -23,7 +23,7 @@ from surestep.state.noise import nearest_hash
 
 _COEFFICIENTS_SIGNATURE = "out, cells, step"
 _UPDATE_SIGNATURE = (
-    "weight, gradient, remaining, coefficients, hashes, row, start, count, "
+    "weight, gradient, remaining, coefficients, key, step, blocks, row, start, count, "
     "COLUMNS: tl.constexpr, CODE: tl.constexpr, ROUNDING: tl.constexpr, RUN: tl.constexpr"
 )
 
@@ -124,23 +124,23 @@ def update(variant: Variant) -> Any:
             "load_slot(row, start, count, weight.shape[0], {})", formats[leaf.detail]
         )
 
+    inputs = " + ".join(f"bits({x.op})" for x in variant.noise_inputs)
+    sums = f"tl.sum({inputs}, axis=1).to(tl.int32)" if inputs else "blocks * 0"
+    body.lines.append(f"hashes = block_hashes(key, step, blocks, {sums})")
     table = body.table({64: ops.OPS, 32: ops.EXACT_OPS}.get(form.bits, ops.QUICK_OPS))
     *slots, weight = (evaluate(x, known, table, read) for x in (*program.slots, program.weight))
     if form.is_quantised:
         # Several threads read each scale, and all must have it before one overwrites it.
         body.lines.append("tl.debug_barrier()")
-    sources = [f"bits({x.op})" for x in variant.noise_inputs]
-    inputs = body.assign("input_bits({}, {})", *sources, *["tl.zeros(weight.shape, tl.int32)"] * 2)
     # The weights go first, which frees their registers.
     how = "COLUMNS, CODE, ROUNDING, RUN"
     if not program.keeps_weight:
-        body.lines.append(f"store_weights(row, start, count, {weight}, hashes, {inputs}, {how})")
+        body.lines.append(f"store_weights(row, start, count, {weight}, hashes, {how})")
     hashes, stride = "hashes", variant.lane_stride
     for slot, value, how in zip(form.slots, () if program.keeps_slots else slots, formats):
         if variant.only_copies:
             hashes = body.assign("hashes * 0 + {}", nearest_hash(form.bits, slot.signed))
         elif not slot.shares_noise:
             hashes = body.assign("next_hashes({})", hashes)
-        noise = f"{hashes}, {inputs}"
-        body.lines.append(f"store_slot(row, start, count, {value}, {noise}, {how}, {stride})")
+        body.lines.append(f"store_slot(row, start, count, {value}, {hashes}, {how}, {stride})")
     return _function("rule", _UPDATE_SIGNATURE, *body.lines)

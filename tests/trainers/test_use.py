@@ -1,0 +1,218 @@
+"""`use`, in the real trainers, and the recipes for trainers that only take a class."""
+
+import ast
+import importlib
+import os
+import re
+import shlex
+from unittest import mock
+
+import pytest
+import torch
+
+import surestep
+from tests.support import ROOT, all_params, assert_identical
+from tests.trainers.recipes import TOKENS, code_under, new_model
+
+ARGUMENTS = {
+    "output_dir": "run",
+    "use_cpu": True,
+    "bf16": False,
+    "report_to": "none",
+    "learning_rate": 0.01,
+    "per_device_train_batch_size": 2,
+    "max_steps": 4,
+    "save_steps": 2,
+}
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_settings(tmp_path, monkeypatch):
+    state = pytest.importorskip("accelerate.state")
+    monkeypatch.chdir(tmp_path)
+    with mock.patch.dict(os.environ):
+        yield
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+    state.GradientState._reset_state()
+
+
+def with_lora(kind, **arguments):
+    trl, peft, datasets, transformers = map(
+        pytest.importorskip, ["trl", "peft", "datasets", "transformers"]
+    )
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.models.WordLevel({word: i for i, word in enumerate("pesabcdfg")}, "p")
+    (inner := tokenizers.Tokenizer(words)).pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, pad_token="p", eos_token="e"
+    )
+    row = (
+        {"prompt": "a b ", "chosen": "c d ", "rejected": "f g "}
+        if kind == "DPO"
+        else {"text": "a b c d "}
+    )
+    args = getattr(trl, f"{kind}Config")(**ARGUMENTS, gradient_checkpointing=False)
+    model = new_model()
+    return getattr(trl, f"{kind}Trainer")(
+        model,
+        args=args,
+        train_dataset=datasets.Dataset.from_list([row] * 8),
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(r=64, target_modules=["q_proj", "v_proj"]),
+        **{key: make(args, model) for key, make in arguments.items()},
+    )
+
+
+def adapters(trainer):
+    return {name: p.detach() for name, p in trainer.model.named_parameters() if "lora_B" in name}
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_trl_trains_its_adapters_and_resumes(kind):
+    unbroken, resumed = (surestep.use(with_lora(kind), state_bits=8) for _ in range(2))
+    unbroken.train()
+    resumed.train(resume_from_checkpoint="run/checkpoint-2")
+    assert {row.format for row in surestep.describe(resumed.optimizer).parameters} == {"8-bit"}
+    assert all(weight.abs().max() > 0.01 for weight in adapters(unbroken).values())
+    assert_identical(adapters(resumed), adapters(unbroken))
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_for_trainer_trains_adapters_that_came_after_its_groups(by_hand):
+    def optimizer(args, model):
+        groups = surestep.param_groups(model, embedding_bits=32)
+        return surestep.for_trainer(
+            args, **{"params": groups} if by_hand else {"embedding_bits": 32}
+        )
+
+    (trainer := with_lora("SFT", optimizer_cls_and_kwargs=optimizer)).train()
+    assert all(weight.abs().max() > 0.01 for weight in adapters(trainer).values())
+
+
+def plain_trainer(kind=None, **arguments):
+    transformers = pytest.importorskip("transformers")
+    args = transformers.TrainingArguments(**ARGUMENTS | arguments)
+    dataset = [{"input_ids": row, "labels": row} for row in TOKENS]
+    return (kind or transformers.Trainer)(new_model(), args, train_dataset=dataset)
+
+
+@pytest.mark.parametrize("optimizer", [surestep.AdamW, surestep.MuonAdamW])
+def test_optim_args_and_embedding_bits_reach_the_optimizer(optimizer):
+    trainer = plain_trainer(
+        optim="sgd", optim_args="state_bits=4, betas=(0.5, 0.75)", weight_decay=0.25
+    )
+    built = surestep.use(trainer, optimizer, embedding_bits=16).create_optimizer()
+    formats = {p: r.format for p, r in zip(all_params(built), surestep.describe(built).parameters)}
+    layer = trainer.model.model.layers[0].mlp.up_proj
+    assert [formats[each.weight] for each in (trainer.model.lm_head, layer)] == ["bf16", "4-bit"]
+    assert {(g["lr"], g["betas"]) for g in built.param_groups} == {(0.01, (0.5, 0.75))}
+    assert sorted(group["weight_decay"] for group in built.param_groups) == [0, 0.25, 0.25]
+    assert (trainer.args.optim, trainer.create_optimizer()) == ("sgd", built)
+
+
+def test_a_subclass_keeps_the_groups_that_it_builds():
+    class Own(pytest.importorskip("transformers").Trainer):
+        def create_optimizer(self):
+            first, *others = self.model.parameters()
+            self.optimizer = torch.optim.AdamW([{"params": [first], "lr": 0.5}, {"params": others}])
+
+    built = surestep.use(plain_trainer(Own), surestep.Lion).create_optimizer()
+    assert [(g["lr"], g["betas"]) for g in built.param_groups] == [
+        (0.5, (0.9, 0.99)),
+        (0.01, (0.9, 0.99)),
+    ]
+
+
+def test_only_the_optimizer_clips():
+    with pytest.warns(UserWarning, match="now off"):
+        (trainer := surestep.use(plain_trainer(), max_grad_norm=1e-3)).train()
+    assert trainer.optimizer.optimizer.grad_norm > 1
+
+
+def test_a_trainer_that_has_an_optimizer_and_a_thing_that_is_none_are_refused():
+    (trainer := plain_trainer()).create_optimizer()
+    with pytest.raises(ValueError, match="has an optimizer already"):
+        surestep.use(trainer)
+    with pytest.raises(TypeError, match="Trainer first"):
+        surestep.use(trainer.args)
+
+
+@pytest.mark.parametrize("optimizer", [surestep.AdamW, surestep.MuonAdamW])
+def test_sentence_transformers_trains_the_loss_and_keeps_its_rates(optimizer, tmp_path):
+    library, transformers, datasets = map(
+        pytest.importorskip, ["sentence_transformers", "transformers", "datasets"]
+    )
+    from sentence_transformers.sentence_transformer.losses import SoftmaxLoss
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 8}
+    transformers.BertModel(transformers.BertConfig(num_hidden_layers=2, **sizes)).save_pretrained(
+        "bert"
+    )
+    words = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained("bert")
+    model = library.SentenceTransformer(str(tmp_path / "bert"), device="cpu")
+    loss = SoftmaxLoss(model, 16, 2)
+    args = library.SentenceTransformerTrainingArguments(
+        **ARGUMENTS | {"max_steps": 1, "save_strategy": "no"},
+        learning_rate_mapping={"classifier": 0.25},
+    )
+    data = datasets.Dataset.from_dict({"first": ["a", "b"], "second": ["a", "a"], "label": [0, 0]})
+    before = loss.classifier.bias.detach().clone()
+    trainer = library.SentenceTransformerTrainer(model, args, train_dataset=data, loss=loss)
+    surestep.use(trainer, optimizer).train()
+    assert (loss.classifier.bias - before).tolist() == pytest.approx([0.25, -0.25], rel=1e-3)
+
+    with pytest.raises(ValueError, match=r"Call surestep\.use"):
+        surestep.for_trainer(args)
+    args.learning_rate_mapping = {}
+    with pytest.warns(UserWarning, match="loss's own weights"):
+        surestep.for_trainer(args)
+
+
+def assert_trains(model, optimizer, loss_of):
+    losses = []
+    for _ in range(4):
+        optimizer.zero_grad()
+        losses.append(loss := loss_of(model))
+        loss.backward()
+        optimizer.step()
+    assert losses[-1] < losses[0]
+    assert "8-bit" in {row.format.split()[0] for row in surestep.describe(optimizer).parameters}
+
+
+def test_the_timm_recipe():
+    model = pytest.importorskip("timm").create_model("test_vit", img_size=32)
+    exec(code_under("timm"), names := {"model": model})
+    assert_trains(
+        model, names["optimizer"], lambda m: (m(torch.ones(1, 3, 32, 32)) - 1).square().mean()
+    )
+
+
+def as_diffusers_does(params):
+    exec(code_under("diffusers' scripts"), names := {})
+    return names["optimizer_class"](
+        params, lr=1e-3, betas=(0.9, 0.999), weight_decay=0.01, eps=1e-8
+    )
+
+
+def as_sd_scripts_does(params):
+    page = (ROOT / "docs/trainers.md").read_text()
+    _, path, _, *settings = shlex.split(re.search("--optimizer_type .*", page)[0])
+    options = {
+        key: ast.literal_eval(value) for key, value in (each.split("=") for each in settings)
+    }
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)(
+        [{"params": params, "lr": 1e-3}], lr=1, **options
+    )
+
+
+@pytest.mark.parametrize("build", [as_diffusers_does, as_sd_scripts_does])
+def test_the_recipes_for_diffusion_models(build):
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    unet = pytest.importorskip("diffusers").UNet2DModel(4, block_out_channels=[32], **blocks)
+    assert_trains(
+        unet,
+        build(unet.parameters()),
+        lambda m: m(torch.ones(1, 3, 4, 4), 1).sample.square().mean(),
+    )
