@@ -19,6 +19,7 @@ from torch.torch_version import TorchVersion
 import surestep
 from surestep.backends.contract import Variant
 from surestep.cli.machine import version_of
+from surestep.planning import batches, staging
 from surestep.rules.adam import Adam
 from surestep.rules.micro_adam import MicroAdam
 from surestep.state.coded import stored_tensors
@@ -241,6 +242,11 @@ def gradient(param, step, index=0):
 
 def all_params(optimizer):
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def use_small_chunks(monkeypatch):
+    monkeypatch.setattr(batches, "_STAGED_CHUNK", 2048)
+    monkeypatch.setattr(staging, "chunk_limit", lambda *_: 2048)
 
 
 def last_selection(optimizer):

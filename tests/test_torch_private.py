@@ -80,7 +80,16 @@ def test_callers_are_told_by_their_module():
 
 def test_bf16_products_are_chosen_only_where_the_cpu_has_them():
     flags = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else "avx512_bf16"
-    assert private.cpu_multiplies_bfloat16() <= ("avx512_bf16" in flags)
+    assert private.cpu_multiplies_bfloat16() <= bool({"avx512_bf16", "bf16"} & {*flags.split()})
+
+
+@pytest.mark.parametrize("has_them", [False, True])
+def test_on_arm_torchs_own_test_decides_on_bf16_products(monkeypatch, has_them):
+    monkeypatch.setattr(private.platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", bool, raising=False)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: has_them, False)
+    assert private.cpu_multiplies_bfloat16() == has_them
 
 
 def test_a_disabled_function_is_told_from_others():

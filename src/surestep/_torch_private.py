@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import platform
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -182,7 +183,9 @@ def is_called_by_deepspeed() -> bool:
 
 def cpu_multiplies_bfloat16() -> bool:
     """Say whether matrix products are faster in bf16. Elsewhere torch emulates them, slowly."""
-    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    # On Arm the last test is for the instructions themselves. On x86 it passes for emulation too.
+    is_arm = platform.machine() == "aarch64"
+    has_instructions = is_arm or getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
     has_instructions = has_instructions and torch.backends.mkldnn.is_available()
     return bool(has_instructions and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 

@@ -10,7 +10,7 @@ import torch
 from torch.nn import Parameter
 
 import surestep
-from surestep.planning import batches, interrupts
+from surestep.planning import interrupts
 from tests.optimizers.test_in_backward import past_the_trial
 from tests.support import (
     ROOT,
@@ -20,6 +20,7 @@ from tests.support import (
     set_gradients,
     snapshot,
     train,
+    use_small_chunks,
 )
 
 
@@ -53,8 +54,7 @@ def default_handler():
 
 @pytest.mark.parametrize("warm", [0, 1])
 def test_an_interrupted_step_is_undone_or_whole(setup, fast_target, warm, monkeypatch):
-    for name in ("_STAGED_CHUNK", "_PORTABLE_CHUNK_CPU", "_PORTABLE_CHUNK"):
-        monkeypatch.setattr(batches, name, 2048)
+    use_small_chunks(monkeypatch)
 
     def ready():
         large, small = setup.params(fast_target)

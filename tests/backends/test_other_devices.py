@@ -1,6 +1,8 @@
 """The portable backend on devices such as Apple's GPUs, with CPU tensors standing in."""
 
-from functools import cache
+import sys
+from functools import cache, partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,10 +12,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import surestep
 from surestep import backends
+from surestep.backends import devices
+from surestep.backends.contract import Hyper
 from surestep.planning import aliases
 from surestep.rules.lion import Lion
 from surestep.state import layout
-from tests.support import BF16, FP16, FP32, PORTABLE, micro_variant, train, variant
+from tests.support import (
+    BF16,
+    FP16,
+    FP32,
+    PORTABLE,
+    all_params,
+    micro_variant,
+    run_python,
+    train,
+    variant,
+)
 
 MPS = torch.device("mps")
 VARIANTS = [
@@ -44,6 +58,84 @@ def faults(monkeypatch):
     monkeypatch.setattr(Tensor, "to", to)
     monkeypatch.setattr(backends, "choose", cache(backends.choose.__wrapped__))
     return replacements
+
+
+@pytest.mark.parametrize("has_fp64", [False, True])
+def test_an_intel_gpu_gets_fp64_only_if_it_has_it(monkeypatch, has_fp64):
+    properties = SimpleNamespace(has_fp64=has_fp64)
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda _: properties)
+    widest = devices.widest_float.__wrapped__(torch.device("xpu"))
+    assert widest == (torch.float64 if has_fp64 else FP32)
+
+
+def test_without_fp64_a_clipped_step_makes_no_such_tensor(setup, monkeypatch):
+    class NoDoubles(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            assert getattr(result, "dtype", None) != torch.float64, op
+            return result
+
+    on_device = Hyper.on_device
+    for module in [m for name, m in sys.modules.items() if name.startswith("surestep")]:
+        if hasattr(module, "widest_float"):
+            monkeypatch.setattr(module, "widest_float", lambda _: FP32)
+    monkeypatch.setattr(Hyper, "on_device", lambda h, _, rows: on_device(h, Elsewhere(), rows))
+    monkeypatch.setattr(torch, "empty", partial(on_the_cpu, torch.empty))
+    narrow = setup.build(setup.params(), PORTABLE, max_grad_norm=1.0)
+    with NoDoubles():
+        train(narrow, steps=1)
+    monkeypatch.undo()
+    train(wide := setup.build(setup.params(), PORTABLE, max_grad_norm=1.0), steps=1)
+    torch.testing.assert_close(all_params(narrow), all_params(wide))
+
+
+class Elsewhere:
+    type = "xpu"
+
+
+def on_the_cpu(make, *args, device=None, **options):
+    return make(*args, **options)
+
+
+@pytest.mark.parametrize(
+    ("platform", "hip", "advice"),
+    [
+        ("linux", None, "`pip install triton`"),
+        ("linux", "7.0", "ROCm index"),
+        ("win32", None, "`pip install triton-windows`"),
+        ("darwin", None, "no Triton for macOS"),
+    ],
+)
+def test_the_advice_on_triton_suits_the_platform(monkeypatch, platform, hip, advice):
+    monkeypatch.setitem(sys.modules, "surestep.backends.triton.kernel", None)
+    monkeypatch.setattr(sys, "platform", platform)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    with pytest.raises(RuntimeError, match=advice):
+        backends.choose.__wrapped__("triton", VARIANTS[0], torch.device("cuda"), True)
+
+
+WITHOUT_EXECUTABLE_MEMORY = """
+import ctypes, warnings, torch, surestep
+from surestep.cli import toolchain
+SET_MDWE, REFUSE_EXEC_GAIN = 65, 1
+if ctypes.CDLL(None).prctl(SET_MDWE, *map(ctypes.c_ulong, (REFUSE_EXEC_GAIN, 0, 0, 0))):
+    print("unsupported")
+    raise SystemExit
+weight = torch.nn.Parameter(torch.ones(64, 64))
+weight.grad = torch.ones(64, 64)
+with warnings.catch_warnings(record=True) as caught:
+    surestep.Adam([weight], lr=0.25, state_bits=8).step()
+print(weight.mean().item(), caught[-1].message, toolchain.llvm().problem, sep="\\n")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses prctl")
+def test_where_memory_may_not_be_made_executable_a_step_falls_back():
+    lines = run_python("-c", WITHOUT_EXECUTABLE_MEMORY).splitlines()
+    if lines == ["unsupported"]:
+        pytest.skip("needs Linux 6.3")
+    assert float(lines[0]) == pytest.approx(0.75)
+    assert ["MemoryDenyWriteExecute=no" in line for line in lines[1:]] == [True, True]
 
 
 def missing(*_):

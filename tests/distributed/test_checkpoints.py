@@ -19,6 +19,7 @@ from tests.support import (
     Setup,
     assert_identical,
     combinations,
+    compact,
 )
 
 MICRO = SETUPS[-1]
@@ -109,6 +110,25 @@ def test_micro_adam_resumes_under_fsdp2_in_every_mode(ranks, mode, tmp_path):
 @pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp1-orig"])
 def test_resume_under_fsdp1_is_bit_for_bit(ranks, wrapper, mode, setup, tmp_path):
     ranks(3, resume, setup, wrapper, mode, tmp_path)
+
+
+def resume_by_broadcast(setup, wrapper):
+    from torch.distributed.checkpoint import state_dict as helpers
+
+    unbroken, resumed = build(setup, wrapper), build(setup, wrapper)
+    fit(*unbroken, wrapper)
+    whole = copy.deepcopy(get(*unbroken, "full"))
+    options = helpers.StateDictOptions(full_state_dict=True)
+    helpers.set_model_state_dict(resumed[0], whole["model"], options=options)
+    options.broadcast_from_rank0, saved = True, {} if distributed.get_rank() else whole["optimizer"]
+    helpers.set_optimizer_state_dict(*resumed, saved, options=options)
+    assert_both_go_on_alike(unbroken, resumed, wrapper)
+
+
+@pytest.mark.parametrize("setup", [SETUPS[3], MICRO, compact(MICRO)], ids=str)
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_a_full_state_dict_is_broadcast_from_rank_0(ranks, wrapper, setup):
+    ranks(RANKS[wrapper], resume_by_broadcast, setup, wrapper)
 
 
 def fsdp1_state(model, optimizer):

@@ -1,13 +1,16 @@
 """Sharded state on one GPU. `make gpu-check` runs these."""
 
+import os
+
 import pytest
 import torch
 from torch import distributed
 
 import surestep
+from tests.backends.triton.test_gpu import no_waits
 from tests.distributed import wrappers
-from tests.distributed.test_checkpoints import MODES, resume
-from tests.support import ADAM_SETUPS, assert_identical, needs_gpu
+from tests.distributed.test_checkpoints import MODES, load, resume, save
+from tests.support import ADAM_SETUPS, BF16, assert_identical, needs_gpu
 
 pytestmark = needs_gpu
 
@@ -16,7 +19,8 @@ pytestmark = needs_gpu
 def one_rank():
     torch.cuda.set_device(0)
     store = distributed.HashStore()
-    distributed.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=0, world_size=1)
+    backend = os.environ.get("SURESTEP_TEST_COLLECTIVES", "cpu:gloo,cuda:nccl")
+    distributed.init_process_group(backend, store=store, rank=0, world_size=1)
     yield
     distributed.destroy_process_group()
 
@@ -40,6 +44,31 @@ def test_stepping_in_backward_under_fsdp2_equals_ordinary_steps(setup):
             optimizer.zero_grad()
         states.append(wrappers.local_state(optimizer))
     assert_identical(*states)
+
+
+def test_a_clipped_step_of_sharded_muon_never_waits():
+    model = wrappers.wrap(wrappers.new_model(BF16, "cuda"), "fsdp2")
+    matrices = [param for param in model.parameters() if param.dim() == 2]
+    optimizer = surestep.Muon(matrices, max_grad_norm=1.0)
+    model(wrappers.batch(0, 0).to("cuda", BF16)).backward()
+    optimizer.step()
+    with no_waits():
+        optimizer.step()
+
+
+def test_a_full_state_dict_of_offloaded_and_compensated_micro_adam_loads(tmp_path):
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    runs = []
+    for _ in range(2):
+        model = wrappers.new_model(BF16, "cuda")
+        wrappers.wrap(model, "fsdp2", offload_policy=CPUOffloadPolicy())
+        runs.append((model, surestep.MicroAdam(model.parameters(), weight_rounding="compensated")))
+    runs[0][0](wrappers.batch(0, 0).to("cuda", BF16)).backward()
+    runs[0][1].step()
+    save(*runs[0], tmp_path, "full")
+    load(*runs[1], tmp_path, "full")
+    assert_identical(*(wrappers.local_state(optimizer) for _, optimizer in runs))
 
 
 @pytest.mark.parametrize("setup", ADAM_SETUPS, ids=str)

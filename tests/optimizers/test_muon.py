@@ -28,6 +28,7 @@ from tests.support import (
     gradient,
     laid_out,
     last_selection,
+    needs_torch,
     refused,
     set_gradients,
     snapshot,
@@ -160,14 +161,35 @@ def test_products_of_any_dtype_give_the_iterations_result(dtype, shape, decay, m
     assert (u - expected).norm() < {FP32: 1e-4, BF16: 0.07, FP16: 0.01}[dtype] * expected.norm()
 
 
-@pytest.mark.parametrize("dtype", [FP32, BF16])
+@needs_torch("2.9")
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=["nvidia", "amd"])
+@pytest.mark.parametrize(
+    "shape", [(4, 1024), (8, 1024), (512, 16), (32, 1024), (128, 512), (64, 64)]
+)
+@pytest.mark.parametrize("noise", [0.01, 0.03, 0.1, 100])
+def test_the_gpus_iteration_is_as_exact_as_torchs(dtype, shape, noise, monkeypatch):
+    from torch.optim._muon import _zeropower_via_newtonschulz
+
+    monkeypatch.setattr(newton_schulz, "fastest_dtype", lambda _: dtype)
+    iteration, (rows, columns) = Iteration((3.4445, -4.775, 2.0315), 5, 1e-7), shape
+    low_rank = torch.randn(12, rows, 2) @ torch.randn(12, 2, columns)
+    ours = (low_rank + noise * torch.randn(12, *shape)).bfloat16()
+    exact = torch.stack([orthogonal(u.double(), *iteration) for u in ours])
+    theirs = torch.stack([_zeropower_via_newtonschulz(u.clone(), *iteration) for u in ours])
+    newton_schulz.orthogonalise(ours, iteration, 1.0)
+    is_torchs_arithmetic = dtype == BF16 and min(shape) >= 128
+    assert (ours - exact).norm() < (1.03 if is_torchs_arithmetic else 0.5) * (theirs - exact).norm()
+    assert torch.linalg.matrix_norm(ours.float(), 2).max() < 1.21
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16, FP16])
 @pytest.mark.parametrize("steps", [5, 20])
 def test_a_gradient_of_low_rank_never_gives_a_long_step(dtype, steps, monkeypatch):
     monkeypatch.setattr(newton_schulz, "product_dtype", lambda _: dtype)
     ranks = [torch.randn(128, rank) @ torch.randn(rank, 512) for rank in (1, 2, 8, 64)]
     stack = torch.stack([*ranks, torch.ones(128, 512), torch.zeros(128, 512)])
     newton_schulz.orthogonalise(stack, Iteration((3.4445, -4.775, 2.0315), steps, 1e-7), 1.0)
-    assert torch.linalg.matrix_norm(stack, 2).max() < 1.35
+    assert torch.linalg.matrix_norm(stack, 2).max() < 1.22
     assert not stack[-1].any()
 
 

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from torch.nn import Parameter
 
 import surestep
-from surestep.planning import batches
 from surestep.state.coded import CodedTensor, Store
 from tests.support import (
     LAYOUTS,
@@ -27,6 +26,7 @@ from tests.support import (
     laid_out,
     snapshot,
     train,
+    use_small_chunks,
 )
 
 
@@ -81,8 +81,7 @@ def test_strides_change_no_bit_in_any_format(case, monkeypatch):
         for index, param in enumerate(all_params(dense)):
             param.grad = torch.empty_like(param).copy_(gradient(param, step, index))
         dense.step()
-    for limit in ("_STAGED_CHUNK", "_PORTABLE_CHUNK_CPU", "_PORTABLE_CHUNK"):
-        monkeypatch.setattr(batches, limit, 2048)
+    use_small_chunks(monkeypatch)
     strided = setup.build(params, target)
     for step in range(2):
         step_with_layout(strided, step, case["grad"])

@@ -1,13 +1,13 @@
 """The backends, and the choice among them. llvmlite and Triton are imported on first use."""
 
-import errno
 import importlib
+import sys
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from surestep.backends import self_check
+from surestep.backends import devices, self_check
 from surestep.backends.contract import Kernel, UnavailableError, Variant
 from surestep.backends.lock import COMPILING
 
@@ -51,7 +51,7 @@ def _choose(requested: str, variant: Variant, device: torch.device, addressable:
         return Choice(name, _load(_FOLDERS[name], variant, device))
     except UnavailableError as error:
         # The result is cached for good, so a passing lack of memory must raise, not fall back.
-        if shortage := _shortage(error):
+        if shortage := devices.shortage(error):
             raise shortage from None
         if requested == "auto":
             return Choice("portable", reason=str(error))
@@ -60,22 +60,17 @@ def _choose(requested: str, variant: Variant, device: torch.device, addressable:
         ) from error
 
 
-def _shortage(error: BaseException | None) -> BaseException | None:
-    """Return the lack of memory that caused an error, if one did."""
-    while error is not None:
-        if (
-            isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
-            or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
-            # Those of torch's CPU allocator and of the GPU's driver are plain RuntimeErrors.
-            or (type(error) is RuntimeError and _says_no_memory(str(error)))
-        ):
-            return error
-        error = error.__cause__
-    return None
-
-
-def _says_no_memory(message: str) -> bool:
-    return "allocate memory" in message or "out of memory" in message
+def how_to_install(package: str) -> str:
+    """Return advice that can be followed on this platform."""
+    if package != "triton":
+        return f"`pip install {package}` should mend that"
+    if sys.platform == "darwin":
+        return "there is no Triton for macOS"
+    if sys.platform == "win32":
+        return "run `pip install triton-windows`, in the version that its page gives for your torch"
+    if torch.version.hip:
+        return "install torch again from its ROCm index, with its dependencies, which bring Triton"
+    return "`pip install triton` should mend that"
 
 
 def _load(folder: str, variant: Variant, device: torch.device) -> Kernel:
@@ -84,7 +79,7 @@ def _load(folder: str, variant: Variant, device: torch.device) -> Kernel:
     except Exception as error:
         package = _PACKAGES[folder]
         raise UnavailableError(
-            f"{package} could not be imported ({error}); `pip install {package}` should mend that"
+            f"{package} could not be imported ({error}); {how_to_install(package)}"
         ) from error
     try:
         kernel: Kernel = module.load(variant, device)

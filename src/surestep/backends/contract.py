@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from surestep.backends.devices import widest_float
 from surestep.rules import tracing
 from surestep.rules.declarations import GRAD_SCALE, ElementwiseRule, Rule
 from surestep.rules.expressions import Expr
@@ -108,10 +109,6 @@ def table_of(rows: Sequence[Sequence[int]]) -> NDArray[np.int64]:
     return np.fromiter(chain.from_iterable(rows), np.int64).reshape(len(rows), -1)
 
 
-def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
 class Hyper:
     """One step's hyperparameters: a row for each group.
 
@@ -131,7 +128,7 @@ class Hyper:
         """Tensors that stand in for `values[row, column]`."""
 
     def scaled(self, scale: Tensor) -> "Hyper":
-        """Return the same with every group's GRAD_SCALE set. Triton's kernels skip if it is NaN."""
+        """Return the same with every group's GRAD_SCALE set. A GPU's step skips if it is NaN."""
         if not scale.is_cpu:
             cells = [(group, GRAD_SCALE) for group in range(len(self.values))]
             return Hyper(self.values, self.remote | dict.fromkeys(cells, scale), self.uploads)
@@ -157,12 +154,19 @@ class Hyper:
             values[cell] = tensor.item()
         return values
 
-    def on_device(self, device: torch.device) -> Tensor:
+    def on_device(self, device: torch.device, groups: list[int]) -> Tensor:
+        """Return these groups' rows. The numbers go as kernels' arguments, which never waits."""
         if device.type == "cpu":
-            return torch.from_numpy(self.on_host)
-        table = torch.from_numpy(self.values).to(widest_float(device)).to(device)
-        for cell, tensor in self.remote.items():
-            table[cell].copy_(tensor.reshape(()))
+            return torch.from_numpy(self.on_host[groups])
+        values = self.values[groups]
+        table = torch.empty(values.shape, dtype=widest_float(device), device=device)
+        for column, first in zip(table.unbind(1), values[0].tolist()):
+            column.fill_(first)
+        for row, index in np.argwhere(values != values[0]).tolist():
+            table[row, index].fill_(float(values[row, index]))
+        for (group, index), tensor in self.remote.items():
+            if group in groups:
+                table[groups.index(group), index].copy_(tensor.reshape(()))
         return table
 
 

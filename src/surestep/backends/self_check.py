@@ -14,10 +14,9 @@ from surestep.backends.contract import (
     Span,
     UnavailableError,
     Variant,
-    widest_float,
 )
+from surestep.backends.devices import widest_float
 from surestep.rules.conversion import Decode, Encode
-from surestep.state import counter
 
 FAILED = "disagrees with the portable backend"
 
@@ -67,9 +66,10 @@ def _portable_step(variant: Variant, before: dict[str, Tensor], hyper: Tensor) -
         flat = before[stream.key]
         padding = flat.new_zeros(blocks * stream.per_block - len(flat))
         arrays[stream.key] = torch.cat([flat, padding]).view(blocks, -1)
-    portable.update(variant, [_SPAN], arrays, step, hyper.to(step.device))
-    after = {k: x.reshape(-1)[: len(before[k])].to(before[k].dtype) for k, x in arrays.items()}
-    return after | {"step": counter.advanced(step)}
+    taken = portable.Step(variant, hyper.to(step.device), step, may_skip=True)
+    arrays |= taken.update(portable.SpanTable(variant.format, [_SPAN], [0], step.device), arrays)
+    after = {k: x.reshape(-1)[: len(before[k])] for k, x in arrays.items()}
+    return after | {"step": taken.counters()}
 
 
 def _probe(variant: Variant) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ from rich.console import Console
 from rich.text import Text
 
 from surestep import __version__
+from surestep.backends import how_to_install
 from surestep.cli import checks, console, machine, toolchain
 from surestep.cli.checks import FAILURES, Check
 
@@ -166,6 +167,8 @@ def _software(findings: Findings) -> Iterator[Fact]:
     }
     for name, tool in tools.items():
         yield name, ", ".join(filter(None, (tool.version, tool.problem)))
+    if triton.version is None and torch.cuda.is_available():
+        yield "", Text(f"GPU steps are slow without it: {how_to_install('triton')}", "yellow")
     if triton.problem is None:
         missing = "none found. Triton needs one on a GPU: install gcc or clang, or set CC"
         yield "C compiler", triton.c_compiler or Text(missing, "yellow")

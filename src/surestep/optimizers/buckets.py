@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from surestep._torch_private import norms
+from surestep.backends.devices import current_stream
 from surestep.optimizers.spent import Receipt, SpentGradient, receipt_of
 from surestep.planning import shards
 
@@ -32,12 +33,6 @@ def capacity(params: list[Tensor]) -> int:
     ]
     least = _SMALLEST_FOR_ADAPTERS if sum(sizes) <= _ADAPTER * len(sizes) else _SMALLEST
     return min(max(sum(sizes) // _SHARE, least), _LARGEST)
-
-
-def current_stream(device: torch.device) -> Any:
-    """Return the stream on which a gradient is arriving, or None for a device without streams."""
-    has_streams = device.type in ("cuda", "xpu")
-    return getattr(torch, device.type).current_stream(device) if has_streams else None
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from surestep._torch_private import is_called_by_deepspeed, is_fsdp1_shard
-from surestep.backends.contract import widest_float
+from surestep.backends.devices import widest_float
 from surestep.optimizers.config import clean
 from surestep.optimizers.options import Group
 from surestep.planning import shards

@@ -5,7 +5,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -55,6 +54,7 @@ class BackwardHandle:
         # Autograd runs each device's hooks on a thread of its own.
         self._lock = threading.Lock()
         self._hold: interrupts.Hold | None = None
+        self._is_ending = False
         self._poll = Poll()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -117,8 +117,8 @@ class BackwardHandle:
         if (this := self._round) is None:
             is_trial = self._last is None or self._last.was_refused
             this = self._round = Round(optimizer, self._planners, is_trial)
-        if not (this.is_trial or self._hold):
-            self._hold = interrupts.Hold(partial(this.holds_signals, len(self._hooks)))
+        if not this.is_trial:
+            self._watch_signals()
         this.take(param, grad)
         # FSDP2 calls hooks itself, and not always inside a backward pass.
         if (running := backward_pass()) is None:
@@ -164,10 +164,26 @@ class BackwardHandle:
                     taken.param.grad = None
         self._release_signals()
 
+    def _watch_signals(self) -> None:
+        if self._hold is None and interrupts.is_main_thread():
+            self._hold = interrupts.Hold(self._holds_signals)
+
+    def _holds_signals(self, is_repeated: bool) -> bool:
+        this = self._round
+        return self._is_ending or bool(this and this.holds_signals(len(self._hooks), is_repeated))
+
     def _release_signals(self) -> None:
+        self._is_ending = False
+        if not interrupts.is_main_thread():
+            return
         hold, self._hold = self._hold, None
-        if hold is not None:
-            hold.release()
+        try:
+            if hold is not None:
+                hold.release()
+        finally:
+            # A GPU's hooks run on another thread, where no handler can be set. So it is set now.
+            if not all(param.is_cpu for param in self._hooks):
+                self._watch_signals()
 
     def _finish_step(self, params: list[Tensor], *read: Any) -> list[Any]:
         """Close the step. Return the gradients that `step()` has yet to apply, or None for each.
@@ -203,7 +219,8 @@ class BackwardHandle:
                 "step_in_backward. Change it, or call the scheduler, after step() or before "
                 "backward(), and not in a step pre-hook. To go on, call zero_grad()."
             )
-        self._hold = self._hold or interrupts.Hold()
+        self._watch_signals()
+        self._is_ending = True
         this.finish()
         self._round, self._awaited_pass, self._last = None, None, this.ledger
         this.ledger.is_closed = True

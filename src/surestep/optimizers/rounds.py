@@ -11,6 +11,7 @@ from torch import Tensor
 
 from surestep._torch_private import backward_pass, norms, version
 from surestep.backends.contract import Hyper
+from surestep.backends.devices import current_stream
 from surestep.optimizers import buckets, hazards
 from surestep.optimizers.base import FusedOptimizer, all_params, labels
 from surestep.optimizers.buckets import Bucket, Taken
@@ -69,6 +70,8 @@ class Round:
 
         Between passes a repeated one does not, so that Ctrl-C works if `step()` never comes.
         """
+        if self.is_trial:
+            return False
         is_partial = len(self.taken) < count or bool(self._filling)
         return backward_pass() is not None or (is_partial and not is_repeated)
 
@@ -80,7 +83,7 @@ class Round:
             parameters.require_sound(label, *map(subclasses.unwrapped, (shards.local(param), part)))
         shards.wait_for_offload(param)
         self._marks = None
-        lane = part.device, buckets.current_stream(part.device)
+        lane = part.device, current_stream(part.device)
         if (bucket := self._filling.get(lane)) is None:
             bucket = self._filling[lane] = Bucket(*lane)
         self.taken[id(param)] = bucket.take(param, grad, Receipt(label, self.ledger, part))

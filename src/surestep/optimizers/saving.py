@@ -16,7 +16,7 @@ from surestep.planning.conversion import KernelConverter
 from surestep.planning.parameters import Request
 from surestep.state import compact
 from surestep.state.coded import CodedTensor
-from surestep.state.formats import ORDER, RESIDUAL, SHARD, Format, SlotFormat
+from surestep.state.formats import INDICES, ORDER, RESIDUAL, SHARD, Format, SlotFormat
 from surestep.state.keeper import Entry, Keeper, Saving
 from surestep.state.layout import Dims, Layout
 
@@ -96,7 +96,7 @@ def save(
                 if key not in keeper.keys:
                     entry[key] = plain(value, for_caller)
                 elif _shares_memory(entry.get(key), value):
-                    entry[key] = _copied(entry[key])
+                    entry[key] = _copied(entry[key]).to("cpu" if key == "step" else None)
             handed_out.watch(entry.values())
         elif entry and _is_same(entry, live[index]):
             # Return the live dict itself, as torch does, so that it shows a replaced tensor too.
@@ -141,8 +141,8 @@ def _coded_layout(param: Tensor) -> Layout | None:
 
 def _needs_a_copy(entry: Entry, keeper: Keeper) -> bool:
     """Say whether an entry has codes, or keys of the caller's, who may replace their values."""
-    has_codes = RESIDUAL in entry or any(isinstance(v, CodedTensor) for v in entry.values())
-    return has_codes or not keeper.keys.issuperset(entry)
+    has_codes = any(isinstance(v, CodedTensor) for v in entry.values())
+    return has_codes or RESIDUAL in entry or INDICES in entry or not keeper.keys.issuperset(entry)
 
 
 def _shares_memory(saved: object, live: object) -> bool:
@@ -182,6 +182,9 @@ def _saved_entry(
         saved[key] = shards.distributed_like(param, value, _compact_shape(param, value, form))
     for key, (_, padded) in stacked_lengths(request, keeper).items():
         saved[key] = stacks.stack(param, saved[key], padded, is_compact)
+    if INDICES in saved and saved[INDICES].dtype == torch.int16:
+        # Neither gloo nor NCCL can send int16. Distributed checkpoint casts it to these exactly.
+        saved[INDICES] = saved[INDICES].to(torch.float16 if is_compact else torch.int32)
     return saved
 
 

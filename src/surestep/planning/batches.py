@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from surestep._torch_private import MetadataGuard, copy_all, matches, metadata_guard
-from surestep.backends import portable
+from surestep.backends import devices, portable
 from surestep.backends.contract import (
     FIRST_BUFFER,
     GRAD,
@@ -30,15 +30,12 @@ from surestep.backends.contract import (
 from surestep.planning import staging
 from surestep.planning.members import Member
 from surestep.planning.parameters import Route
-from surestep.state import counter
+from surestep.rules.declarations import GRAD_SCALE
 from surestep.state.formats import BLOCK, Buffer, Format
 from surestep.state.keeper import Entry
 
 _FEW = 256
 _STAGED_CHUNK = 2**21
-# The portable rules have some twenty temporaries of a chunk's size. On the CPU they should stay
-# in the cache. Elsewhere launches cost more, and only the 64 MB that a step may use limits them.
-_PORTABLE_CHUNK_CPU, _PORTABLE_CHUNK = 2**17, 2**19
 
 _encoding_of, _bytes_of = attrgetter("encoding"), attrgetter("store.current")
 
@@ -183,7 +180,7 @@ class Batch(ABC):
         layouts, spans = [m.traits.layout for m in members], [m.span for m in members]
         if self._replaced == WEIGHT:
             spans = [span._replace(is_last=False) for span in spans]
-        return list(staging.split(layouts, spans, self.format.block, limit, self._ranges))
+        return staging.split(layouts, spans, self.format.block, limit, self._ranges)
 
     def is_atomic(self) -> bool:
         """Say whether `run` is one native call, which no signal handler can split."""
@@ -261,8 +258,16 @@ class PortableBatch(Batch):
 
     def __init__(self, members: list[Member]) -> None:
         super().__init__(members)
-        on_cpu = self.route.device.type == "cpu"
-        self._parts = self._chunks(members, _PORTABLE_CHUNK_CPU if on_cpu else _PORTABLE_CHUNK)
+        variant, device = self.route.variant, self.route.device
+        chunks = self._chunks(members, staging.chunk_limit(device, portable.scratch_bytes(variant)))
+        self._parts = list(map(self._with_table, chunks))
+        self._ended = [p.row for c in chunks for p, span in zip(c.pieces, c.spans) if span.is_last]
+        rows = [self.groups.index(member.span.group) for member in members]
+        self._hyper_rows = torch.tensor(rows, device=device)
+
+    def _with_table(self, chunk: staging.Chunk) -> tuple[staging.Chunk, portable.SpanTable]:
+        rows = [piece.row for piece in chunk.pieces]
+        return chunk, portable.SpanTable(self.format, chunk.spans, rows, self.route.device)
 
     def _homes(self, tensors: list[Tensor], column: int, stream: Buffer) -> list[Tensor]:
         homes = self._column(tensors, column)
@@ -274,36 +279,63 @@ class PortableBatch(Batch):
         ]
 
     def run(self, tensors: list[Tensor], hyper: Hyper, shared: Tensor | None = None) -> None:
-        variant, device, block = self.route.variant, self.route.device, self.format.block
-        table = hyper.on_device(device)
-        steps = [step.view(()) if step.dim() else step for step in self._column(tensors, STEP)]
-        streams = [
-            (stream, self._homes(tensors, column, stream), stream if column > STEP else None)
+        variant, device = self.route.variant, self.route.device
+        if (stream := devices.current_stream(device)) is not None:
+            self._hyper_rows.record_stream(stream)
+        rows = hyper.on_device(device, self.groups).index_select(0, self._hyper_rows)
+        counters = [step.view(()) if step.dim() else step for step in self._column(tensors, STEP)]
+        may_skip = (self.groups[0], GRAD_SCALE) in hyper.remote
+        step = portable.Step(variant, rows, torch.stack(counters), may_skip)
+        homes = {
+            column: self._homes(tensors, column, stream)
             for column, stream in variant.streams.items()
             if column != self._replaced
-        ]
-        for chunk in self._parts:
-            arrays = {}
-            for stream, homes, buffer in streams:
-                shape = chunk.size // block, stream.per_block
-                arrays[stream.key] = torch.zeros(shape, dtype=stream.real_dtype, device=device)
-                chunk.gather(homes, arrays[stream.key].view(-1), buffer)
-            if shared is not None:
-                key = "weight" if self._replaced == WEIGHT else "grad"
-                arrays[key] = shared.new_zeros(chunk.size // block, block)
-                homes, copies = chunk.window_pairs(shared, self._shifts, arrays[key].view(-1))
-                copy_all(copies, homes)
-            counts = torch.stack([steps[piece.row] for piece in chunk.pieces])
-            if chunk.size:
-                portable.update(variant, chunk.spans, arrays, counts, table)
-            for stream, homes, buffer in streams:
-                if stream.key != "grad":
-                    chunk.scatter(homes, arrays[stream.key].reshape(-1), buffer)
-            if shared is not None and self._replaced == WEIGHT:
-                copy_all(*chunk.window_pairs(shared, self._shifts, arrays["weight"].reshape(-1)))
-            ended = [i for i, span in enumerate(chunk.spans) if span.is_last]
-            after = counter.advanced(counts).unbind()
-            copy_all([steps[chunk.pieces[i].row] for i in ended], [after[i] for i in ended])
+        }
+        done = 0
+        while done < len(self._parts):
+            chunk, spans = self._parts[done]
+            try:
+                new = step.update(spans, self._gather(chunk, homes, shared)) if chunk.size else {}
+            except Exception as error:
+                if chunk.size <= staging.SMALLEST_CHUNK or not devices.shortage(error):
+                    raise
+                self._parts[done : done + 1] = map(self._with_table, chunk.cut(chunk.size // 2))
+                continue
+            self._scatter(chunk, homes, shared, new)
+            done += 1
+        after = step.counters().unbind()
+        copy_all([counters[i] for i in self._ended], [after[i] for i in self._ended])
+
+    def _gather(
+        self, chunk: staging.Chunk, homes: dict[int, list[Tensor]], shared: Tensor | None
+    ) -> dict[str, Tensor]:
+        arrays, make = {}, torch.zeros if chunk.is_padded else torch.empty
+        for column, stream in self.route.variant.streams.items():
+            shape = chunk.size // chunk.block, stream.per_block
+            arrays[stream.key] = make(shape, dtype=stream.real_dtype, device=self.route.device)
+            flat = arrays[stream.key].view(-1)
+            if column in homes:
+                chunk.gather(homes[column], flat, stream if column > STEP else None)
+            elif shared is not None:
+                copy_all(*reversed(chunk.window_pairs(shared, self._shifts, flat)))
+        return arrays
+
+    def _scatter(
+        self,
+        chunk: staging.Chunk,
+        homes: dict[int, list[Tensor]],
+        shared: Tensor | None,
+        new: dict[str, Tensor],
+    ) -> None:
+        """Write the new arrays to their homes, and empty `new`."""
+        for column, stream in self.route.variant.streams.items():
+            if stream.key not in new:
+                continue
+            flat = new.pop(stream.key).reshape(-1)
+            if column in homes:
+                chunk.scatter(homes[column], flat, stream if column > STEP else None)
+            elif shared is not None:
+                copy_all(*chunk.window_pairs(shared, self._shifts, flat))
 
 
 def make_batches(members: list[Member]) -> list[Batch]:

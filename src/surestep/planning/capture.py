@@ -1,13 +1,25 @@
 """What a step needs in order to be captured in a CUDA graph."""
 
+from collections.abc import Iterable
+
 import torch
 
 from surestep.backends.contract import Hyper
 from surestep.planning.batches import Batch
+from surestep.state.coded import CodedTensor
+from surestep.state.keeper import Entry
 
 
 def is_active() -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def write_edits_through(entries: Iterable[Entry]) -> None:
+    """A replay runs no Python, so from now on an edit cannot wait for a step to encode it."""
+    for entry in entries:
+        for value in entry.values() if isinstance(entry, dict) else ():
+            if isinstance(value, CodedTensor):
+                value.store.is_captured = True
 
 
 def check(batches: list[Batch] | None, hyper: Hyper) -> None:

@@ -29,7 +29,7 @@ def _set_python_handler(number: int, handler: object) -> None:
     _sigaction(number, action, None)
 
 
-def _is_main_thread() -> bool:
+def is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
@@ -43,7 +43,7 @@ class Hold:
         self._applies, self._is_on = applies, True
         self._arrived: dict[int, FrameType | None] = {}
         # Python runs handlers in the main thread only, so no other thread can be interrupted.
-        found = list(map(_signal.getsignal, _SIGNALS)) if _is_main_thread() else []
+        found = list(map(_signal.getsignal, _SIGNALS)) if is_main_thread() else []
         self._handlers = dict(compress(zip(_SIGNALS, found), map(callable, found)))
         try:
             for number in self._handlers:
@@ -63,7 +63,7 @@ class Hold:
         """Put the handlers back, and run those whose signals have arrived, even if one raises."""
         try:
             for number, handler in self._handlers.items():
-                if _signal.getsignal(number) is self and _is_main_thread():
+                if _signal.getsignal(number) is self and is_main_thread():
                     _set_python_handler(number, handler)
         finally:
             # If this object is still installed as a handler, it now only passes signals on.

@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surestep.backends.contract import Kernel, Span, widest_float
+from surestep.backends.contract import Kernel, Span
+from surestep.backends.devices import widest_float
 from surestep.planning import shards, staging
 from surestep.planning.parameters import Checked
 from surestep.state.formats import BLOCK
 from surestep.state.layout import Layout
-
-_CHUNK = 2**19
 
 
 class _Kind(NamedTuple):
@@ -59,7 +58,8 @@ def _summer(kind: _Kind, members: list[Measured]) -> Callable[[list[Tensor]], Te
         measure = kind.kernel.bind_norm(spans)
         return lambda grads: measure(np.array(list(map(Tensor.data_ptr, grads)), np.int64))
 
-    chunks = list(staging.split([member.layout for member in members], spans, BLOCK, _CHUNK))
+    limit = staging.chunk_limit(kind.device, 2 * kind.dtype.itemsize + 16)
+    chunks = staging.split([member.layout for member in members], spans, BLOCK, limit)
 
     def with_torch_ops(grads: list[Tensor]) -> Tensor:
         total = torch.zeros((), dtype=widest_float(kind.device), device=kind.device)

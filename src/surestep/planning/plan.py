@@ -10,7 +10,7 @@ from surestep.planning import aliases, members, shards
 from surestep.planning.batches import Batch, is_direct, make_batches, picker
 from surestep.planning.matrices import stage
 from surestep.planning.members import Member
-from surestep.planning.norm import Meter
+from surestep.planning.norm import Measured, Meter
 from surestep.planning.parameters import Checked, Request
 from surestep.state.keeper import Entry
 
@@ -59,10 +59,10 @@ class Plan:
         self,
         chosen: list[bool],
         matrices: Callable[[], dict[int, Request]] | None,
-        everyone: list[Tensor] | None,
+        make_meter: Callable[[list[Measured | None]], Meter] | None,
     ) -> Selection:
-        """`matrices` gives Muon's parameters, by position. `everyone` is given only to clip."""
-        key = bytes(chosen) if self._others or matrices or everyone is not None else None
+        """`matrices` gives Muon's parameters, by position. `make_meter` is given only to clip."""
+        key = bytes(chosen) if self._others or matrices or make_meter else None
         if (found := self._selections.get(key)) is not None:
             return found
         others = [member for member in self._others if chosen[member.position]]
@@ -71,9 +71,10 @@ class Plan:
             taking = matrices()
             updated = [self.members[position] if chosen[position] else None for position in taking]
             waves = stage.make_waves(list(taking.values()), updated)
-        if everyone is not None:
-            found_here = [self.members[i].measured for i, is_so in enumerate(chosen) if is_so]
-            meter = Meter([each for each in found_here if each], everyone)
+        if make_meter:
+            meter = make_meter(
+                [self.members[i].measured for i, is_so in enumerate(chosen) if is_so]
+            )
         batches = self._direct + make_batches([m for m in others if m.traits.route.then is None])
         batches.sort(key=attrgetter("turn"))
         found = Selection(batches + [b for wave in waves for b in wave.batches], waves, meter)

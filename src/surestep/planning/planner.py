@@ -14,7 +14,7 @@ from surestep.backends.contract import FallbackWarning, Hyper
 from surestep.backends.lock import COMPILING
 from surestep.planning import aliases, capture, interrupts, members, norm, parameters, shards
 from surestep.planning import plan as plans
-from surestep.planning.batches import make_batches
+from surestep.planning.batches import Batch, make_batches
 from surestep.planning.matrices import stage
 from surestep.planning.members import Member
 from surestep.planning.norm import Measured, Meter
@@ -71,6 +71,10 @@ def _matrices(
     return taking
 
 
+def _is_on_cpu(batch: Batch) -> bool:
+    return batch.route.device.type == "cpu"
+
+
 def _meter(draft: _Draft, chosen: list[bool], params: list[Tensor]) -> Meter:
     known = [member.measured for member in draft.kept if chosen[member.position]]
     return Meter(sorted(filter(None, known + draft.measured), key=itemgetter(0)), params)
@@ -120,7 +124,13 @@ class Planner:
         if self._has_matrices:  # A wave also covers sharded parameters that have no gradient.
             key.append([param.requires_grad for param in params])
             matrices = cache(partial(_matrices, request, chosen))
-        choice = chosen, matrices, None if clip is None else params
+        meter: Meter | None = None
+
+        def make_meter(measured: list[Measured | None]) -> Meter:
+            # A new plan keeps the one that has just run: a capture could not upload its tables.
+            return meter or Meter(list(filter(None, measured)), params)
+
+        choice = chosen, matrices, clip and make_meter
 
         plan, work, draft = self._plan_for(key), None, None
         has_newcomers = plan is None or any(map(chosen.__getitem__, plan.absent))
@@ -133,6 +143,7 @@ class Planner:
                 plan.forget_selections()
         if capture.is_active():
             capture.check(None if work is None else list(work), hyper)
+            capture.write_edits_through(state.values())
         if work is None:
             if matrices:
                 matrices()
@@ -146,11 +157,11 @@ class Planner:
             assert meter is not None
             scale = clip(meter(grads))
         if scale is not None:
-            # Triton's kernels skip by themselves, so that nothing waits for the device.
-            # If collectives follow, all ranks must skip together, even one whose plan is new.
-            must_know = work is None or bool(selection.waves and spread)
-            must_know = must_know or any(b.route.choice.name != "triton" for b in work or ())
-            if must_know and scale.isnan():
+            # A GPU skips by itself, so that nothing waits for it. But it cannot undo new state.
+            if (work is None or scale.is_cpu or any(map(_is_on_cpu, work))) and scale.isnan():
+                if matrices and spread:  # Other ranks may not know, and will exchange matrices.
+                    taking = list(matrices().values())
+                    stage.run_waves(stage.make_waves(taking, [None] * len(taking)), {}, hyper)
                 return
             hyper = hyper.scaled(scale)
 

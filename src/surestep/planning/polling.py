@@ -3,9 +3,9 @@
 from collections import deque
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from surestep.backends.devices import send_to_host
 from surestep.planning import capture
 
 
@@ -19,13 +19,7 @@ class Poll:
         """Send these flags on their way, and return all that have arrived."""
         if capture.is_active():  # Replays run no Python, and a capture allows no query.
             return []
-        for flag in flags:
-            if flag.is_cuda:
-                copy = torch.empty((), dtype=flag.dtype, device="cpu", pin_memory=True)
-                copy.copy_(flag, non_blocking=True)
-                self._pending.append((copy, torch.cuda.current_stream(flag.device).record_event()))
-            else:
-                self._pending.append((flag, None))
+        self._pending += map(send_to_host, flags)
         arrived = []
         while self._pending and ((event := self._pending[0][1]) is None or event.query()):
             arrived.append(bool(self._pending.popleft()[0]))

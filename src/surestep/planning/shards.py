@@ -165,8 +165,12 @@ def distributed_like(param: Tensor, part: Tensor, shape: Dims | None = None) -> 
         shape=param.shape if shape is None else torch.Size(shape),
         stride=stride,
     )
-    # from_local moves an offloaded shard to the mesh's device.
-    return cast(Tensor, whole if local(whole).device == part.device else whole.to(part.device))
+    return moved(whole, part.device)
+
+
+def moved(whole: Tensor, device: torch.device) -> Tensor:
+    """Undo the move that `DTensor.from_local` makes, from offloaded memory to the mesh's device."""
+    return whole if local(whole).device == device else whole.to(device)
 
 
 def splits_between_blocks(param: Any) -> bool:

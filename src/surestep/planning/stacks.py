@@ -56,9 +56,11 @@ def stack(param: Any, flat: Tensor, length: int, compact: bool) -> Tensor:
     shape = torch.Size([*_counts(param), length])
     stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
     row = padded.view(*[1] * param.device_mesh.ndim, length)
-    return DTensor.from_local(
+    whole = DTensor.from_local(
         row, param.device_mesh, _placements(param), shape=shape, stride=stride
     )
+    # A full state dict needs all its tensors on one device, which is an offloaded weight's.
+    return shards.moved(whole, shards.local(param).device)
 
 
 def unstack(param: Any, key: str, value: Any, length: int) -> Tensor:
@@ -75,9 +77,9 @@ def unstack(param: Any, key: str, value: Any, length: int) -> Tensor:
 
 
 def _as_live(key: str, row: Tensor, length: int) -> Tensor:
-    """Undo what `stack` does to int16. An index that is out of range stays so."""
+    """Undo what `stack` does to int16 in the compact form."""
     if len(row) == length:
-        return row.clamp(-1, 2**15 - 1).to(torch.int16) if row.dtype == torch.int32 else row
+        return row
     if row.dtype != torch.uint8 or len(row) != 2 * length:
         raise resharded(key)
     return row.clone().view(torch.int16)

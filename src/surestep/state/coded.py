@@ -40,10 +40,12 @@ class Store:
     """The bytes of one slot, and any edits that have not been encoded yet."""
 
     # Every step reads these, mostly from a cold cache, where a dict would be one more miss.
-    __slots__ = ("current", "edited", "encoding", "packed")
+    __slots__ = ("current", "edited", "encoding", "is_captured", "packed")
 
     def __init__(self, encoding: Encoding, packed: Tensor) -> None:
         self.encoding, self.packed = encoding, packed
+        self.is_captured = False
+        """Whether a CUDA graph may update the bytes."""
         self._set_edited(None)
 
     def _set_edited(self, values: Tensor | None) -> None:
@@ -269,6 +271,8 @@ def stored_tensors(entry: Mapping[str, Any]) -> dict[str, Any]:
 def _on_plain_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     stores: list[Store] = []
     map_tensors(written_arguments(op, args, kwargs), CodedTensor, lambda x: stores.append(x.store))
+    if op.namespace != "aten" and any(store.is_captured for store in stores):
+        _unsupported(f"After a CUDA graph has captured a step, {op}")
     for store in stores:
         store.start_editing()
     # An op may resize its outputs, which are keywords. So it gets copies, and they are checked.
@@ -290,8 +294,8 @@ def _on_plain_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         _unsupported("Resizing an out= tensor")
     for plain, coded in outputs:
         coded._plain().copy_(plain)
-    # Other processes must see an edit now. A collective may still be writing, so it has to wait.
+    # Other processes and replays must see an edit now. A collective may still be writing.
     for store in stores if op.namespace == "aten" else ():
-        if store.packed.is_cpu and store.packed.is_shared():
+        if store.is_captured or (store.packed.is_cpu and store.packed.is_shared()):
             store.encode_edits()
     return result

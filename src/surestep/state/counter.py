@@ -4,15 +4,36 @@ Adding 1 to it does nothing from 2^24 on, which would stop the rounding noise an
 So from there a step moves it to the next fp32 number, and the count is read from its bits.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from surestep._torch_private import DispatchOnly
 from surestep.state.halves import bits, floats
 
 EXACT = 2**24
 EXACT_BITS = (127 + 24) << 23
 LARGEST = 2**62
 """From here, after some 300 million more steps, the counter goes back to EXACT."""
+
+
+class OnDevice(DispatchOnly):
+    """A counter on a GPU. In a file or a deep copy it is a plain tensor on the CPU, as torch's is.
+
+    torch's optimizers load a counter where it is, and on a GPU wait for it twice at every step.
+    """
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.cpu().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.cpu()
+
+
+def new(count: float, device: torch.device) -> Tensor:
+    made = torch.full((), count, dtype=torch.float32, device=device)
+    return made if made.is_cpu else made.as_subclass(OnDevice)
 
 
 def next_step(counter: Tensor) -> Tensor:

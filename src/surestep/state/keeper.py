@@ -91,7 +91,8 @@ def step_of(entry: Entry) -> int:
 def is_plain(value: object, dtype: torch.dtype, device: torch.device) -> bool:
     """Say whether `value` is a tensor whose memory a kernel may read and write."""
     return (
-        type(value) is Tensor
+        isinstance(value, Tensor)
+        and type(value) in (Tensor, counter.OnDevice)
         and (value.dtype, value.device, value.layout) == (dtype, device, torch.strided)
         and not (value.is_inference() or is_lazy(value))
         and fits_storage(value)
@@ -216,8 +217,7 @@ class Keeper(ABC):
         live |= {key: value for key, value in entry.items() if key not in keys}
         with torch.inference_mode(False), torch.no_grad():
             if "step" in keys:
-                count = float(entry.get("step", 0))
-                live["step"] = torch.full((), count, dtype=torch.float32, device=device)
+                live["step"] = counter.new(float(entry.get("step", 0)), device)
             for key in keys & form.homes.keys():
                 value = None if key == RESIDUAL else entry.get(key)
                 live[key] = self._made_anew(value, form.homes[key], form, layout, device, converter)
@@ -232,8 +232,11 @@ class Keeper(ABC):
 
     def fresh_like(self, entry: Entry, form: Format) -> Entry:
         """Return new state like this live one. Call it outside inference mode."""
-        keys = form.keys
-        return {k: self._zeros_like(v) if k in keys else v.clone() for k, v in entry.items()}
+        homes, step = form.homes, counter.new(0, entry["step"].device)
+        return {
+            k: step if k == "step" else self._zeros_like(v) if k in homes else v.clone()
+            for k, v in entry.items()
+        }
 
     def _zeros_like(self, value: Tensor) -> Tensor:
         return torch.zeros_like(value)

@@ -1,9 +1,18 @@
 """MicroAdam's state. It is saved as it is, integers included."""
 
+import torch
 from torch import Tensor
 
 from surestep.state.formats import INDICES, MICRO_KEYS, ORDER, SHARD, Format
-from surestep.state.keeper import Entry, Keeper, Saving, StateError, check_tensor, recorded_layout
+from surestep.state.keeper import (
+    Entry,
+    Keeper,
+    Saving,
+    StateError,
+    check_readable,
+    check_tensor,
+    recorded_layout,
+)
 from surestep.state.layout import Dims, Layout
 
 FORMAT_VERSION = 1
@@ -20,6 +29,15 @@ class MicroKeeper(Keeper):
         return (
             recorded_layout(entry, tuple(weight.shape)) if INDICES in entry else Layout.of(weight)
         )
+
+    def upgraded(self, entry: Entry, shape: Dims) -> Entry:
+        entry, indices = super().upgraded(entry, shape), entry.get(INDICES)
+        if isinstance(indices, Tensor) and indices.dtype in (torch.int32, torch.float16):
+            check_readable(INDICES, indices)
+            narrow = indices.to(torch.int16)
+            # One that is no int16 stays out of range.
+            return entry | {INDICES: narrow.masked_fill_(narrow != indices, -1)}
+        return entry
 
     def _check(self, entry: Entry, form: Format, shape: Dims) -> None:
         layout = recorded_layout(entry, shape)

@@ -9,8 +9,16 @@ from torch.nn import Parameter
 
 import surestep
 from surestep import backends
-from surestep.backends.llvm import driver, kernel, threads
-from tests.support import ROOT, assert_identical, last_selection, run_python, snapshot, train
+from surestep.backends.llvm import compiler, driver, kernel, threads
+from tests.support import (
+    ROOT,
+    assert_identical,
+    last_selection,
+    run_python,
+    snapshot,
+    train,
+    variant,
+)
 
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
 
@@ -51,6 +59,14 @@ def test_the_kernels_are_vectorised(setup):
     divides = setup.optimizer not in (surestep.Lion, surestep.SGD)
     for instruction in ("vsqrtps", "vdivps", "vmulps") if divides else ("vmulps",):
         assert re.search(rf"{instruction}.*%[yz]mm", assembly)
+
+
+def test_fp16_is_converted_by_the_cpus_own_instructions():
+    if not compiler.converts_fp16():
+        pytest.skip("this CPU has none")
+    assembly = kernel.load(variant(torch.float16, 16), torch.device("cpu")).compiled.assembly()
+    assert re.search("vcvtph2ps|fcvtl", assembly)
+    assert re.search("vcvtps2ph|fcvtn", assembly)
 
 
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": ""}

@@ -1,6 +1,9 @@
 """What only a GPU can show. `make gpu-check` runs these."""
 
+import copy
 import io
+import signal
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -21,14 +24,31 @@ from tests.support import (
     assert_identical,
     clones,
     gradient,
+    laid_out,
     needs_gpu,
     set_gradients,
     snapshot,
+    through_a_file,
     train,
 )
 
 pytestmark = needs_gpu
 GPU = Target("auto", "cuda:0")
+
+
+@contextmanager
+def no_waits():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def captured(optimizer):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    return graph
 
 
 def pair(setup, **options):
@@ -80,10 +100,12 @@ def test_stepping_in_backward_is_in_order_with_another_stream(setup, capacity, l
     assert_identical(after, snapshot(plain))
 
 
+@pytest.mark.parametrize("backend", ["triton", "portable"])
 @pytest.mark.parametrize(("device_lr", "limit"), [(False, None), (True, None), (False, 1.0)])
-def test_a_step_never_waits_for_the_device(setup, device_lr, limit):
+def test_a_step_never_waits_for_the_device(setup, device_lr, limit, backend):
     lr = torch.tensor(0.1, device="cuda") if device_lr else 0.1
-    optimizer = setup.build([{"params": [p]} for p in setup.params(GPU)], GPU, lr=lr)
+    groups = [{"params": [p]} for p in setup.params(GPU)]
+    optimizer = setup.build(groups, Target(backend, GPU.device), lr=lr)
     optimizer.max_grad_norm = limit
     train(optimizer)
     set_gradients(optimizer, 3)
@@ -91,11 +113,8 @@ def test_a_step_never_waits_for_the_device(setup, device_lr, limit):
     torch.cuda.synchronize()
     torch.cuda._sleep(2_000_000_000)
     (slept := torch.cuda.Event()).record()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waits():
         optimizer.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert not slept.query()
 
 
@@ -119,6 +138,97 @@ def test_a_replayed_graph_equals_ordinary_steps(setup, groups, limit):
         graph.replay()
         train(plain, steps=1, start=step)
     assert_identical(snapshot(replayed), snapshot(plain))
+
+
+def test_after_one_step_a_capture_with_clipping_compiles_nothing_at_any_size(monkeypatch):
+    from triton.compiler import CompiledKernel
+
+    from surestep.backends.triton import port
+
+    # The table of this weight's tiles would not fit, as that of a billion elements does not.
+    monkeypatch.setattr(port, "_RESERVE", 320)
+    monkeypatch.setattr(port.port_of(torch.device(GPU.device)), "_reserve", torch.empty(0))
+    setup, lr = Setup("adamw", surestep.AdamW), torch.tensor(0.1, device="cuda")
+    replayed, plain = (
+        setup.build(setup.params(GPU, [(90, 8192)]), GPU, lr=lr, max_grad_norm=1.0) for _ in "ab"
+    )
+    train(plain, steps=2)
+    train(replayed, steps=1)
+    set_gradients(replayed, 1)
+    monkeypatch.setattr(CompiledKernel, "__init__", lambda *_: pytest.fail("compiled a kernel"))
+    captured(replayed).replay()
+    assert_identical(snapshot(replayed), snapshot(plain))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_an_edit_between_replays_takes_effect_and_checkpoints_stay_current(bits):
+    setup = Setup("adamw", surestep.AdamW, options={"state_bits": bits})
+    replayed, plain = pair(setup, lr=torch.tensor(0.1, device="cuda"))
+    train(replayed, plain, steps=1)
+    for optimizer, step in ((replayed, captured(replayed).replay), (plain, plain.step)):
+        optimizer.state[all_params(optimizer)[0]]["exp_avg"][:64] = 0
+        step()
+        step()
+    assert_identical(snapshot(replayed), snapshot(plain))
+    assert_identical(replayed.state_dict()["state"], plain.state_dict()["state"])
+
+
+@pytest.mark.parametrize("backend", ["triton", "portable"])
+def test_a_step_is_skipped_on_the_device(setup, backend):
+    target = Target(backend, GPU.device)
+    optimizer = setup.build(setup.params(target), target, max_grad_norm=1.0)
+    train(optimizer, steps=2)
+    before = snapshot(optimizer)
+    all_params(optimizer)[1].grad[3] = torch.inf
+    with no_waits():
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
+    assert optimizer.skipped_steps == 1
+
+
+def test_bits_do_not_depend_on_alignment(setup):
+    aligned = setup.build(params := setup.params(GPU), GPU)
+    shifted = setup.build([Parameter(laid_out(p.detach(), "misaligned")) for p in params], GPU)
+    train(aligned, shifted)
+    assert_identical(snapshot(shifted), snapshot(aligned))
+
+
+@pytest.mark.parametrize("carry", [through_a_file, copy.deepcopy])
+@pytest.mark.parametrize("bits", [32, 8])
+def test_torch_never_waits_after_resuming_from_our_checkpoint(bits, carry):
+    setup = Setup("adamw", surestep.AdamW, options={"state_bits": bits})
+    ours = setup.build(params := setup.params(GPU, [(67, 65), (67, 65)]), GPU)
+    train(ours)
+    theirs = torch.optim.AdamW(params)
+    theirs.load_state_dict(carry(ours.state_dict()))
+    with no_waits():
+        theirs.step()
+    assert [theirs.state[param]["step"].item() for param in params] == [4, 4]
+
+
+def test_a_signal_between_two_backward_passes_waits_for_the_step():
+    params = [Parameter(torch.ones(64, device="cuda")) for _ in range(2)]
+    optimizer, seen = surestep.AdamW(params), []
+
+    def handler(*_):
+        seen.append([int(optimizer.state[param]["step"]) for param in params])
+
+    previous = signal.signal(signal.SIGTERM, handler)
+    try:
+        handle = surestep.step_in_backward(optimizer)
+        for is_signalled in (False, True):
+            params[0].sum().backward()
+            if is_signalled:
+                signal.raise_signal(signal.SIGTERM)
+            params[1].sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        signal.raise_signal(signal.SIGTERM)
+        handle.remove()
+        assert signal.getsignal(signal.SIGTERM) is handler
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert seen == [[2, 2], [2, 2]]
 
 
 def test_a_replayed_graph_of_muon_equals_ordinary_steps():

@@ -1,5 +1,6 @@
 """Turn emitted vector code into a function that can be called, for the CPU that runs it."""
 
+import errno
 import os
 from collections.abc import Callable
 from functools import cache
@@ -7,6 +8,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 
+from surestep.backends.contract import UnavailableError
 from surestep.backends.llvm.simd import Function
 from surestep.backends.llvm.threads import NativeFunction
 from surestep.backends.lock import COMPILING
@@ -40,6 +42,24 @@ def has_avx512() -> bool:
     return "+avx512bw" in _cpu()[1].split(",")
 
 
+def converts_fp16() -> bool:
+    """Say whether the CPU has instructions for it. Without them, LLVM would call a helper."""
+    is_arm = binding.get_process_triple().startswith(("aarch64", "arm64"))
+    return is_arm or {"+f16c", "+avx"} <= {*_cpu()[1].split(",")}
+
+
+def _require_executable_memory() -> None:
+    try:
+        binding.check_jit_execution()
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise
+        raise UnavailableError(
+            "this process may not make memory executable, so no kernel can be compiled; allow it, "
+            "as with MemoryDenyWriteExecute=no under systemd or deny_execmem=off under SELinux"
+        ) from error
+
+
 def _machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
@@ -67,6 +87,7 @@ class Compiled:
 
     def __init__(self, emit: Callable[[Function], None]) -> None:
         with COMPILING:
+            _require_executable_memory()
             machine, source = _machine(), ir.Module(_NAME, ir.Context())
             source.triple, source.data_layout = machine.triple, str(machine.target_data)
             with Function(source, _NAME) as function:

@@ -5,9 +5,11 @@ import math
 import torch
 
 from surestep.backends.contract import Variant
+from surestep.backends.llvm.compiler import converts_fp16
 from surestep.backends.llvm.lanes import IN_MEMORY_ORDER, Order
 from surestep.backends.llvm.noise import Noise
 from surestep.backends.llvm.simd import (
+    F16,
     F32,
     F64,
     I8,
@@ -73,12 +75,16 @@ def _from_fixed(fixed: Value, dtype: torch.dtype) -> Value:
 
 def widen(stored: Value, dtype: torch.dtype, order: Order = IN_MEMORY_ORDER) -> Value:
     """Return the floats that loaded elements stand for."""
+    if dtype == torch.float16 and converts_fp16():
+        return order.to_lanes(stored).view(F16).to(F32)
     if dtype in HALF_DTYPES:
         return _from_fixed(order.to_upper_halves(stored), dtype)
     return order.to_lanes(stored)
 
 
 def round_nearest(x: Value, dtype: torch.dtype, order: Order = IN_MEMORY_ORDER) -> Value:
+    if dtype == torch.float16 and converts_fp16():
+        return order.to_memory(x.to(F16).view(I16))
     fixed = _to_fixed(x, dtype, is_tame=False)
     return order.from_upper_halves(fixed + 0x7FFF + ((fixed >> 16) & 1))
 

@@ -17,7 +17,8 @@ LANES = 16
 """One AVX-512 register of fp32. LLVM splits it for narrower CPUs, with the same results."""
 
 Type = Any
-F32, F64 = ir.FloatType(), ir.DoubleType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+_WIDTHS = {F16: 16, F32: 32, F64: 64}
 I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
 
 Operand = Union["Value", int, float]
@@ -87,7 +88,7 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        bits = {F32: 32, F64: 64}[self.element] if self.is_float else self.element.width
+        bits = _WIDTHS[self.element] if self.is_float else self.element.width
         return max(self.lanes, 1) * int(bits) // 8
 
     def _like(self, element: Type) -> Type:
@@ -134,7 +135,8 @@ class Value:
         if element == self.element:
             return self
         if not isinstance(element, ir.IntType):
-            name = "sitofp" if not self.is_float else "fpext" if element == F64 else "fptrunc"
+            is_wider = self.is_float and _WIDTHS[element] > _WIDTHS[self.element]
+            name = "sitofp" if not self.is_float else "fpext" if is_wider else "fptrunc"
         elif self.is_float:
             # Out of range the result is arbitrary, and freezing keeps it from being undefined.
             return self.new(

@@ -1,19 +1,58 @@
 """The backend of plain torch ops: the fallback on any device, and the check on the kernels."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from surestep.backends.contract import Span, Variant
+from surestep.backends.contract import Variant
 from surestep.backends.portable import elementwise, micro_adam
-from surestep.backends.portable.driver import Work
+from surestep.backends.portable.driver import SpanTable, Work
+from surestep.rules.declarations import GRAD_SCALE
+from surestep.state import counter
+
+__all__ = ["SpanTable", "Step", "scratch_bytes"]
 
 
-def update(
-    variant: Variant, spans: list[Span], arrays: dict[str, Tensor], steps: Tensor, hyper: Tensor
-) -> None:
-    """Take a step on spans that lie one after another, each padded with zeros to whole blocks.
+def _module(variant: Variant) -> Any:
+    return elementwise if variant.is_elementwise else micro_adam
 
-    `arrays` has a matrix with one block a row for "weight", "grad" and each of the format's
-    buffers. The step overwrites or replaces them. `steps` has each span's count of steps so far.
-    """
-    module = elementwise if variant.is_elementwise else micro_adam
-    module.update(Work(variant, spans, arrays, steps, hyper))
+
+def scratch_bytes(variant: Variant) -> float:
+    """Return the most memory that `Step.update` holds for each element, with its arrays."""
+    block = variant.format.block
+    arrays = sum(stream.nbytes(block, block) for stream in variant.streams.values()) / block
+    return arrays + max(float(_module(variant).temporary_bytes(variant)), 2 * arrays)
+
+
+class Step:
+    """One step of some parameters. What is the same for all of one's elements is computed once."""
+
+    def __init__(self, variant: Variant, hyper: Tensor, counters: Tensor, may_skip: bool) -> None:
+        """`hyper` and `counters` have a row for each parameter.
+
+        With `may_skip`, a NaN as the gradients' scale leaves all as it is, and nothing waits.
+        """
+        self._variant, self._counters = variant, counters
+        self._skips = hyper[0, GRAD_SCALE].isnan() if may_skip else None
+        self._numbers = counter.next_step(counters).unsqueeze(1)
+        step = self._numbers.to(hyper.dtype)
+        self._coefficients = _module(variant).coefficients(variant, hyper, step)
+
+    def _unless_skipped(self, new: Tensor, old: Tensor) -> Tensor:
+        return new if self._skips is None else torch.where(self._skips, old, new.view_as(old))
+
+    def update(self, spans: SpanTable, arrays: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the new weights and state of spans that lie one after another.
+
+        `arrays` has a matrix with one block a row for "weight", "grad" and each of the format's
+        buffers. Each span is padded with zeros to whole blocks. The arrays are not written to.
+        """
+        work = Work(self._variant, spans, dict(arrays), self._numbers, self._coefficients)
+        _module(self._variant).update(work)
+        keys = [key for key in arrays if key != "grad"]
+        return {key: self._unless_skipped(work.arrays.pop(key), arrays[key]) for key in keys}
+
+    def counters(self) -> Tensor:
+        """Return the step counters as they are after the step."""
+        return self._unless_skipped(counter.advanced(self._counters), self._counters)

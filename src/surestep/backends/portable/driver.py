@@ -1,16 +1,45 @@
 """What every rule shares: per-block hyperparameters and noise, and rounding the weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from surestep.backends.contract import Span, Variant
-from surestep.state import counter, halves, noise
-from surestep.state.formats import BLOCK, HALF_DTYPES, RESIDUAL
+from surestep.backends import devices
+from surestep.backends.contract import Span, Variant, table_of
+from surestep.state import halves, noise
+from surestep.state.formats import BLOCK, HALF_DTYPES, RESIDUAL, Format, MicroFormat
+
+_ROW, _FIRST_BLOCK, _END_BLOCK, _LENGTH, _NOISE_KEY, _NOISE_BLOCK, _LAST_KEEP = range(7)
+
+
+class SpanTable:
+    """Spans on their device. Making it may wait for the device, and using it never does."""
+
+    def __init__(
+        self, form: Format, spans: list[Span], rows: Sequence[int], device: torch.device
+    ) -> None:
+        """`rows` has each span's parameter, as its index among those of the step."""
+        lengths, _, keys, noise_blocks, _ = table_of(spans).T
+        counts = -(-lengths // form.block)
+        ends, density = counts.cumsum(), form.density if isinstance(form, MicroFormat) else 0
+        keep = np.ceil(density * ((lengths - 1) % form.block + 1)).astype(np.int64)
+        fields = np.stack([rows, ends - counts, ends, lengths, keys, noise_blocks, keep])
+        self.blocks, self.only_row = int(ends[-1]), rows[0] if len(rows) == 1 else None
+        self._fields = torch.from_numpy(fields.astype(np.int32)).to(device)
+
+    def by_block(self) -> tuple[Tensor, Tensor]:
+        """Return each block's place in its span, and that span's fields, as columns."""
+        fields, device = self._fields, self._fields.device
+        if (stream := devices.current_stream(device)) is not None:
+            fields.record_stream(stream)
+        places = torch.arange(self.blocks, dtype=torch.int32, device=device)
+        if self.only_row is None:
+            fields = fields.index_select(1, torch.bucketize(places, fields[_END_BLOCK], right=True))
+            places = places - fields[_FIRST_BLOCK]
+        return places.unsqueeze(1), fields.unsqueeze(2)
 
 
 class Work:
@@ -19,44 +48,45 @@ class Work:
     def __init__(
         self,
         variant: Variant,
-        spans: list[Span],
+        spans: SpanTable,
         arrays: dict[str, Tensor],
-        steps: Tensor,
-        hyper: Tensor,
+        step_numbers: Tensor,
+        coefficients: Tensor,
     ) -> None:
-        self.variant, self.arrays, self._device = variant, arrays, hyper.device
-        self._spans = Span(*np.array(spans, np.int64).T)
-        counts = -(-np.asarray(self._spans.length) // variant.format.block)
-        self._owner = np.repeat(np.arange(len(spans)), counts)
-        self._index = np.arange(counts.sum()) - (counts.cumsum() - counts)[self._owner]
+        self.variant, self.arrays, self.device = variant, arrays, coefficients.device
+        self._spans, self._step_numbers = spans, step_numbers
+        self._places, self._fields = spans.by_block()
+        self.coefficients = self._by_block(coefficients).unsqueeze(1).unbind(2)
 
-        # With one span, one row of coefficients serves every block.
-        owner = self._owner if len(spans) > 1 else np.zeros(1, np.int64)
-        self.hyper = hyper[self.column(np.asarray(self._spans.group)[owner])].unbind(-1)
-        self.step_number = counter.next_step(steps)[self.column(owner)]
-        self.step = self.step_number.to(hyper.dtype)
-        """The number of this step, from 1."""
-
-    def column(self, values: NDArray[np.integer]) -> Tensor:
-        return torch.from_numpy(values).to(self._device).unsqueeze(1)
+    def _by_block(self, rows: Tensor) -> Tensor:
+        """Return each block's row of a table of parameters, or the one row that serves all."""
+        if (only := self._spans.only_row) is not None:
+            return rows[only : only + 1]
+        return rows.index_select(0, self._fields[_ROW, :, 0])
 
     @cached_property
-    def block_lengths(self) -> NDArray[np.int64]:
+    def step_number(self) -> Tensor:
+        """The number of this step, from 1."""
+        return self._by_block(self._step_numbers)
+
+    @cached_property
+    def block_lengths(self) -> Tensor:
         """How many elements of each block are real."""
         block = self.variant.format.block
-        left = np.asarray(self._spans.length)[self._owner] - self._index * block
-        return np.asarray(np.minimum(left, block))
+        return (self._fields[_LENGTH] - self._places * block).clamp(max=block)
+
+    @property
+    def last_keep(self) -> Tensor:
+        """How many entries MicroAdam keeps of the last block of each block's span."""
+        return self._fields[_LAST_KEEP]
 
     def hashes(self, salts: Tensor | int) -> Tensor:
         """Return the weight's hashes. They and the salts are [block, run of 64, 1 or 64]."""
         parts = self.variant.format.block // BLOCK
-        first = np.asarray(self._spans.noise_block)[self._owner] + self._index * parts
-        key = self.column(np.asarray(self._spans.noise_key)[self._owner].astype(np.int32))
-        blocks = (
-            self.column(first.astype(np.int32)) + torch.arange(parts, device=self._device).int()
-        )
-        key, step, blocks = (x.unsqueeze(-1) for x in (key, self.step_number, blocks))
-        return noise.block_hashes(key, step, blocks, salts)
+        first = self._fields[_NOISE_BLOCK] + self._places * parts
+        blocks = first + torch.arange(parts, dtype=torch.int32, device=self.device)
+        key, step = self._fields[_NOISE_KEY], self.step_number
+        return noise.block_hashes(key[..., None], step[..., None], blocks[..., None], salts)
 
     def noise(self, hashes: Tensor) -> Tensor:
         """Return each element's noise, with one block a row."""

@@ -5,6 +5,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from surestep.backends.contract import Variant
 from surestep.backends.portable.driver import Work
 from surestep.rules import tracing
 from surestep.rules.declarations import Slot
@@ -28,39 +29,63 @@ _OPS: tracing.Ops = {
 }
 
 
+_CODEC_BYTES = 24
+"""The most that rounding one value to 16 bits or fewer holds at a time, with its noise."""
+
+
+def coefficients(variant: Variant, hyper: Tensor, step: Tensor) -> Tensor:
+    """Return a row for each parameter, worked out in the widest floats and rounded once."""
+
+    def read(leaf: Expr) -> Tensor:
+        return step if leaf.op == "step" else hyper[:, leaf.detail, None]
+
+    ops = {**_OPS, "constant": lambda value: step.new_full(step.shape, value)}
+    known: dict[Expr, Tensor] = {}
+    found = [tracing.evaluate(node, known, ops, read) for node in variant.program.coefficients]
+    return torch.cat(found or [step], 1).to(variant.compute_dtype)
+
+
+@cache
+def _schedule(variant: Variant) -> dict[Expr, list[Expr]]:
+    """Return the nodes in order, each with the values that are not needed after it."""
+    outputs = [variant.program.weight, *variant.program.slots]
+    order = [node for node in tracing.nodes(outputs) if node.rate > Rate.TENSOR]
+    last_users = {arg: node for node in order for arg in node.args if arg not in outputs}
+    return {node: [x for x in order if last_users.get(x) is node] for node in order}
+
+
+def temporary_bytes(variant: Variant) -> int:
+    held, most = 0, 0
+    for done in _schedule(variant).values():
+        held, most = held + 1 - len(done), max(most, held + 1)
+    is_narrow = any(stream.real_dtype.itemsize < 4 for stream in variant.streams.values())
+    # One more, for the mask of a `select` and the tables of blocks.
+    return (most + 1) * variant.compute_dtype.itemsize + is_narrow * _CODEC_BYTES
+
+
 def update(work: Work) -> None:
     program, form = work.variant.program, work.variant.format
     assert isinstance(form, SlotFormat)
 
     def read(leaf: Expr) -> Tensor:
         match leaf.op:
-            case "hyperparameter":
-                return work.hyper[int(leaf.detail)]
-            case "step":
-                return work.step
             case "weight":
                 return work.load_weights()
             case "gradient":
                 return work.narrow(work.arrays["grad"])[0]
             case "remaining":
-                positions = torch.arange(BLOCK, device=work.step.device)
-                return work.column(work.block_lengths) - positions
+                positions = torch.arange(BLOCK, dtype=torch.int32, device=work.device)
+                return work.block_lengths - positions
         return _load(work, form, form.slots[leaf.detail])
 
-    ops = {**_OPS, "constant": lambda value: work.step.new_full((1, 1), value)}
-    wide: dict[Expr, Tensor] = {}
-    coefficients = [tracing.evaluate(node, wide, ops, read) for node in program.coefficients]
-    known = dict(zip(program.coefficients, work.narrow(*coefficients)))
-    inputs = (tracing.evaluate(x, known, ops, read) for x in work.variant.noise_inputs)
+    known = dict(zip(program.coefficients, work.coefficients))
+    inputs = (tracing.evaluate(x, known, _OPS, read) for x in work.variant.noise_inputs)
     salts = noise.salts(*(x[:, None, None] for x in inputs))
-    outputs = [program.weight, *program.slots]
-    order = [node for node in tracing.nodes(outputs) if node.rate > Rate.TENSOR]
-    last_users = {arg: node for node in order for arg in node.args if arg not in outputs}
-    for node in order:
-        tracing.evaluate(node, known, ops, read)
-        # Each value is as large as the chunk, so it goes as soon as it can.
-        known = {x: value for x, value in known.items() if last_users.get(x) is not node}
-    w, *slots = map(known.__getitem__, outputs)
+    for node, done in _schedule(work.variant).items():
+        tracing.evaluate(node, known, _OPS, read)
+        for value in done:  # Each is as large as the chunk.
+            del known[value]
+    w, *slots = map(known.__getitem__, [program.weight, *program.slots])
     known.clear()
 
     weight_hashes = cache(partial(work.hashes, salts))

@@ -1,9 +1,9 @@
 """MicroAdam's update rule (Modoranu et al., arXiv 2405.15593), one block a row."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from surestep.backends.contract import Variant
 from surestep.backends.portable.driver import Work
 from surestep.state import halves, noise
 from surestep.state.codecs import pack_nibbles, unpack_nibbles
@@ -19,18 +19,27 @@ from surestep.state.formats import (
 )
 
 
+def coefficients(variant: Variant, hyper: Tensor, step: Tensor) -> Tensor:
+    return torch.cat([hyper, step], 1)
+
+
+def temporary_bytes(variant: Variant) -> int:
+    return 24 * variant.compute_dtype.itemsize
+
+
 def update(work: Work) -> None:
     form = work.variant.format
     assert isinstance(form, MicroFormat)
-    clip, sign, lr, beta1, beta2, eps, weight_decay, alpha = work.hyper
+    clip, sign, lr, beta1, beta2, eps, weight_decay, alpha, step = work.coefficients
     decay, step_size = work.narrow(1 - lr * weight_decay, lr)
-    share1, share2 = ((1 - beta) / (1 - beta**work.step) for beta in (beta1, beta2))
+    share1, share2 = ((1 - beta) / (1 - beta**step) for beta in (beta1, beta2))
 
-    lengths = work.column(work.block_lengths)
+    lengths = work.block_lengths.long()
     is_real = torch.arange(form.block, device=lengths.device) < lengths
     g = work.arrays["grad"].float() * (clip * sign).float()
     a = (g + _load_error(work, form)).where(is_real, 0.0)
 
+    work.arrays |= {key: work.arrays[key].clone() for key in (INDICES, VALUES)}
     indices, values = (work.arrays[key].view(len(a), form.window, -1) for key in (INDICES, VALUES))
     rows, newest = torch.arange(len(a), device=a.device), work.step_number.long().view(-1) - 1
     chosen, taken, error = _take_largest(work, form, a)
@@ -67,7 +76,7 @@ def _take_largest(work: Work, form: MicroFormat, a: Tensor) -> tuple[Tensor, Ten
     earliness = torch.arange(form.block, 0, -1, dtype=torch.int32, device=a.device)
     chosen = ((keys - least).sign_() * form.block).add_(earliness).topk(form.keep).indices
     chosen = chosen.gather(1, keys.gather(1, chosen).argsort(descending=True, stable=True))
-    keep = work.column(np.ceil(form.density * work.block_lengths).astype(np.int64))
+    keep = work.last_keep.where(work.block_lengths < form.block, form.keep)
     is_kept = torch.arange(form.keep, device=a.device) < keep
     found = a.gather(1, chosen)
     rest = a.scatter(1, chosen, found.masked_fill(is_kept, 0.0))

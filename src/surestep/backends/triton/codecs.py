@@ -84,7 +84,7 @@ def _encode4(
     if SIGNED:
         offset = fraction_plus(hashes, 128 + 16, STRIDE)
         u = (offset - (128 + 16)) + 2.0**-17
-        root = tl.sqrt(tl.maximum(tl.abs(x) * stretch[:, None] + (u * u - u), 0.0))
+        root = tl.sqrt(tl.maximum(tl.fma(tl.abs(x), stretch[:, None], tl.fma(u, u, -u)), 0.0))
         level = floats(bits(root) | (bits(x) & SIGN)) + offset
     else:
         # A rule that has taken the inner root already shares it.

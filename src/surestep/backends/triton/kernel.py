@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -162,8 +163,8 @@ class Kernel:
         self, kernel: Any, options: dict[str, Any], **constants: Any
     ) -> Callable[..., None]:
         """Return a function of the number of programs and the tables."""
-        # Triton 3.9 warns that fusing will cease to be its default.
-        options = {"enable_fp_fusion": True, **options}
+        # The compiler would fuse the masked and the unmasked path differently. So we call `fma`.
+        options = {"enable_fp_fusion": False, **options}
         if not self.port.is_nvidia:
             options.pop("maxnreg", None)
         return partial(self.port.launch, source.entry(kernel, **constants), **options)
@@ -183,7 +184,8 @@ def version_problem() -> str | None:
 def c_compiler() -> str | None:
     """Return the compiler with which Triton would build its launcher."""
     names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
-    return next(filter(None, map(shutil.which, names)), None)
+    bundled = "the one in triton-windows" if sys.platform == "win32" else None
+    return next(filter(None, map(shutil.which, names)), bundled)
 
 
 def _is_interpreted(function: object) -> bool:

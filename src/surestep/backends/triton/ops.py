@@ -16,6 +16,7 @@ OPS = {
     "constant": "tl.full((), float('{!r}'), tl.float64)",
     "add": "{} + {}",
     "multiply": "{} * {}",
+    "multiply_add": "tl.fma({}, {}, {})",
     "divide": "{} / {}",
     "negate": "negate({})",
     "abs": "tl.abs({})",

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_RESERVE = 2**17
-"""Pinned int64 entries that are kept ready for captures: the tables of some 15,000 tensors."""
+_RESERVE = 2**20
+"""Pinned bytes that are kept ready for captures: the tables of some 15,000 tensors."""
 
 
 class Port(ABC):
@@ -91,7 +91,7 @@ class GpuPort(Port):
 
     def restock(self) -> None:
         if len(self._reserve) < _RESERVE // 2:
-            self._reserve = torch.empty(_RESERVE, dtype=torch.int64, device="cpu").pin_memory()
+            self._reserve = torch.empty(_RESERVE, dtype=torch.uint8, device="cpu").pin_memory()
 
     def upload(self, table: NDArray[Any]) -> Tensor:
         """Queue a copy to the device. torch keeps the pinned source until the copy has run."""
@@ -99,11 +99,13 @@ class GpuPort(Port):
         if not self.is_capturing():
             return source.pin_memory().to(self.device, non_blocking=True)
         # Pinning is not allowed in a capture, and each replay reads the source again.
-        if source.numel() > len(self._reserve):
+        if (size := -(-source.nbytes // 16) * 16) > len(self._reserve):
             raise RuntimeError(
-                "Too many steps were captured in a row. Take an ordinary step first."
+                "This capture needs more tables than were set aside. Take an ordinary step first, "
+                "with gradients for the same parameters."
             )
-        pinned, self._reserve = self._reserve[: source.numel()], self._reserve[source.numel() :]
+        pinned = self._reserve[: source.nbytes].view(source.dtype)
+        self._reserve = self._reserve[size:]
         self._captured.append(pinned.copy_(source.view(-1)))
         return pinned.to(self.device, non_blocking=True)
 

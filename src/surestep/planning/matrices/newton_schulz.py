@@ -11,7 +11,7 @@ from surestep._torch_private import cpu_multiplies_bfloat16
 from surestep.rules.muon import Iteration
 
 _SMALLEST_NARROW_SIDE = 128
-"""On a CPU, smaller matrices take little time in fp32, which is more exact."""
+"""Thinner matrices take little time in fp32, and lose the most in bf16."""
 _CPU_BATCH = 2**20
 """A batch of four times as many elements leaves the cache, and takes a tenth longer."""
 _STRIP_ROWS, _MOST_STRIPS = 256, 4
@@ -35,14 +35,16 @@ def carrier_dtype(weight: torch.dtype, device: torch.device) -> torch.dtype:
 @cache
 def fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
-        is_old = not torch.version.hip and torch.cuda.get_device_capability(device)[0] < 8
-        return torch.float16 if is_old else torch.bfloat16
+        # As fast as bf16, with three more bits. Some of AMD's GPUs flush its subnormal numbers.
+        return torch.bfloat16 if torch.version.hip else torch.float16
     return torch.bfloat16 if device.type == "cpu" and cpu_multiplies_bfloat16() else torch.float32
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
-    is_small = x.is_cpu and min(x.shape[-2:]) < _SMALLEST_NARROW_SIDE
-    return x.dtype if is_small or x.dtype == torch.float64 else fastest_dtype(x.device)
+    if x.dtype == torch.float64:
+        return x.dtype
+    fastest, is_thin = fastest_dtype(x.device), min(x.shape[-2:]) < _SMALLEST_NARROW_SIDE
+    return torch.float32 if is_thin and fastest == torch.bfloat16 else fastest
 
 
 def orthogonalise(stack: Tensor, iteration: Iteration, factor: float) -> None:
@@ -54,18 +56,27 @@ def orthogonalise(stack: Tensor, iteration: Iteration, factor: float) -> None:
     wide = torch.promote_types(stack.dtype, torch.float32)
     norms = torch.linalg.vector_norm(stack, dim=(-2, -1), keepdim=True, dtype=wide)
     with torch.autocast(stack.device.type, enabled=False):
-        x = stack.div_(norms.clamp_(min=iteration.eps)).to(product_dtype(stack))
+        dtype, norms = product_dtype(stack), norms.clamp_(min=iteration.eps)
+        if stack.dtype == wide:
+            x = stack.div_(norms).to(dtype)
+        else:  # In place, it would be rounded twice.
+            x = torch.div(stack, norms, out=torch.empty_like(stack, dtype=dtype))
         for count in _runs(iteration.steps, x):
             x = _steps(x, iteration, count)
     stack.copy_(x).mul_(factor)
 
 
 def _runs(steps: int, x: Tensor) -> list[int]:
-    """Return how many steps to take at a time."""
-    if x.shape[-1] <= _GRAM_FROM * x.shape[-2]:
+    """Return how many steps to take at a time.
+
+    Two in bf16 are less exact than torch's iteration. Three in fp16 overshoot by up to 7%.
+    """
+    if x.shape[-1] <= _GRAM_FROM * x.shape[-2] or x.dtype == torch.bfloat16:
         return [1] * steps
     pairs, rest = divmod(steps, 2)
-    return [2] * (pairs - 1) + [2 + rest] if pairs else [1] * rest
+    if x.dtype == torch.float16 or not pairs:
+        return [2] * pairs + [1] * rest
+    return [2] * (pairs - 1) + [2 + rest]
 
 
 def _steps(x: Tensor, iteration: Iteration, count: int) -> Tensor:
