@@ -27,8 +27,8 @@ ADAMS = [*OURS[torch.float32], BASELINE, TORCH_DEFAULT, *(p for p in PEERS if p.
 BATCHES = [(1, 64), (4, 128)]
 FIELDS = ("over_torch_fused", "over_reference", "over_floor", "state_bytes_per_parameter")
 AVX2_ALONE = {
-    "NUMBA_CPU_NAME": "znver3",
-    "NUMBA_CPU_FEATURES": "+avx2,+avx,+fma,+f16c,+bmi2,+bmi,+sse4.2",
+    "SURESTEP_CPU_NAME": "znver3",
+    "SURESTEP_CPU_FEATURES": "+avx2,+avx,+fma,+f16c,+bmi2,+bmi,+sse4.2",
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
 }

@@ -28,7 +28,7 @@ def test_it_foretells_the_format_and_the_bytes(dtype, size, bits, name, bytes_ea
     assert not optimizer.state
     train(optimizer, steps=1)
     [row] = report.parameters
-    assert (row.format, row.backend) == (name, "numba")
+    assert (row.format, row.backend) == (name, "llvm")
     assert report.state_bytes == state_bytes(optimizer) == 4 + size * bytes_each
     assert ("full-width" in row.note) == (bits in (8, 4) and "bit" not in name)
 
@@ -40,7 +40,7 @@ def test_the_text_has_each_parameter_the_reasons_and_the_totals():
         {"params": Parameter(torch.ones(4)), "backend": "portable"},
     ]
     lines = str(surestep.describe(surestep.AdamW(groups))).splitlines()
-    assert lines[1].split()[4:10] == ["64x64", "float32", "cpu", "fp32", "32,772", "numba"]
+    assert lines[1].split()[4:10] == ["64x64", "float32", "cpu", "fp32", "32,772", "llvm"]
     assert lines[1].endswith("the weight's strides need a copy through scratch")
     assert lines[2].endswith("frozen")
     assert lines[3].endswith("backend='portable' was asked for")

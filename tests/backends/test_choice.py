@@ -81,16 +81,9 @@ def test_llvmlite_and_triton_are_imported_on_first_use():
     assert run_python("-c", script) == "set()\n"
 
 
-def test_the_cpu_backend_answers_to_both_its_names_and_needs_no_numba():
-    script = """
-import sys
-sys.modules["numba"] = None
-import torch, surestep
-for name in ("auto", "numba", "llvm"):
-    optimizer = surestep.Adam([torch.ones(3, requires_grad=True)], backend=name)
-    print(surestep.describe(optimizer).parameters[0].backend)
-"""
-    assert run_python("-c", script).split() == ["numba", "numba", "llvm"]
+def test_the_cpu_backend_has_one_name():
+    with pytest.raises(ValueError, match=r"Invalid backend: 'numba'.*'llvm'"):
+        surestep.Adam([torch.ones(3, requires_grad=True)], backend="numba")
 
 
 @pytest.fixture
@@ -118,7 +111,7 @@ def test_a_passing_lack_of_memory_is_raised_and_not_remembered(no_kernels_yet, m
         patch.setattr(kernel, "Compiled", fail)
         train(optimizer)
     train(optimizer)
-    assert surestep.describe(optimizer).parameters[0].backend == "numba"
+    assert surestep.describe(optimizer).parameters[0].backend == "llvm"
 
 
 def test_a_cpu_kernel_that_is_wrong_never_touches_a_weight(setup, no_kernels_yet, monkeypatch):

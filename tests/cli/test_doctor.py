@@ -43,10 +43,9 @@ def two_cases(monkeypatch):
 def test_a_healthy_cpu_passes_every_check_on_its_kernels(doctor):
     status, findings = doctor("--json")
     [cpu] = findings["devices"]
-    assert [(c["status"], c["backend"]) for c in cpu["checks"]] == [("ok", "numba")] * len(CASES)
+    assert [(c["status"], c["backend"]) for c in cpu["checks"]] == [("ok", "llvm")] * len(CASES)
     assert (status, findings["ok"]) == (0, True)
-    assert findings["numba"] == findings["llvm"]
-    assert findings["numba"].keys() == {"version", "problem", "vector_bits", "cpu_runs_its_code"}
+    assert findings["llvm"].keys() == {"version", "problem", "vector_bits", "cpu_runs_its_code"}
     assert findings["versions"]["torch"] == torch.__version__
     assert findings["threads"]["count"] == torch.get_num_threads()
 
@@ -66,7 +65,7 @@ def test_the_cases_reach_every_format_with_every_dtype_and_rounding():
 def test_the_report_gives_the_machine_and_the_verdict(doctor, two_cases):
     status, text = doctor()
     assert status == 0
-    for fact in (f"torch {torch.__version__}", "backend numba: the fastest", "threads", "vectors"):
+    for fact in (f"torch {torch.__version__}", "backend llvm: the fastest", "threads", "vectors"):
         assert fact in text
     assert text.endswith("AdamW ok: 32-bit, 8-bit All 2 checks agree with the portable backend.")
 
@@ -148,18 +147,18 @@ def test_a_missing_c_compiler_is_reported_with_the_fix(doctor, two_cases, monkey
 @pytest.mark.parametrize(
     ("settings", "bits"),
     [
-        ({"NUMBA_CPU_NAME": "generic"}, 128),
-        ({"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+avx512f,+avx512vl"}, 512),
+        ({"SURESTEP_CPU_NAME": "generic"}, 128),
+        ({"SURESTEP_CPU_NAME": "x86-64", "SURESTEP_CPU_FEATURES": "+avx512f,+avx512vl"}, 512),
     ],
 )
-def test_the_vector_width_follows_numbas_settings(settings, bits):
+def test_the_vector_width_follows_the_environment(settings, bits):
     script = "from surestep.cli import toolchain; print(toolchain.llvm().vector_bits)"
     assert run_python("-c", script, **settings) == f"{bits}\n"
 
 
 @x86
 def test_the_vector_width_is_that_of_a_real_kernel():
-    # This setting leaves FMA on where the CPU has it, and to LLVM that implies AVX after all.
+    # To LLVM, FMA implies AVX.
     script = """
 import re, torch, surestep
 from surestep.backends.llvm import kernel
@@ -174,7 +173,7 @@ kernel.Compiled = Printed
 surestep.describe(surestep.Adam([torch.ones(3, requires_grad=True)]))
 print(toolchain.llvm().vector_bits)
 """
-    register, bits = run_python("-c", script, NUMBA_ENABLE_AVX="0").split()
+    register, bits = run_python("-c", script, SURESTEP_CPU_FEATURES="-avx,+fma").split()
     assert int(bits) == {"x": 128, "y": 256, "z": 512}[register]
 
 
@@ -184,7 +183,7 @@ def test_code_for_a_wider_cpu_is_reported_and_not_run(doctor, two_cases, monkeyp
     monkeypatch.setattr("llvmlite.binding.get_host_cpu_features", lambda: {"avx": False})
     status, text = doctor()
     assert status == 1
-    assert "Unset NUMBA_CPU_NAME" in text
+    assert "Unset SURESTEP_CPU_NAME" in text
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_offloaded_shards_go_to_the_cpu_kernel_and_are_saved_from_there(setup):
     optimizer = setup.build(model.parameters(), backend="auto")
     model(wrappers.batch(0, 0).to("cuda", setup.dtype)).backward()
     optimizer.step()
-    assert {row.backend for row in surestep.describe(optimizer).parameters} == {"numba"}
+    assert {row.backend for row in surestep.describe(optimizer).parameters} == {"llvm"}
     saved = optimizer.state_dict()
     assert saved["state"][0]["exp_avg"].to_local().is_cpu
     optimizer.load_state_dict(saved)

@@ -39,7 +39,7 @@ def train_under(wrapper, setup):
     wrappers.assert_same_on_every_rank(after)
     assert all(not torch.equal(old, new) for old, new in zip(before, after))
     for param, row in zip(all_params(inner), surestep.describe(inner).parameters):
-        assert (row.backend, row.numel) == ("numba", shards.local(param).numel())
+        assert (row.backend, row.numel) == ("llvm", shards.local(param).numel())
         live = [
             value.nbytes
             for key, value in stored_tensors(inner.state[param]).items()

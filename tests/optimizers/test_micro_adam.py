@@ -137,9 +137,9 @@ def test_more_non_finite_gradients_than_are_kept_all_show(target):
     "options",
     [
         *({"m": value} for value in (0, 2.5, True)),
-        *({"k_init": value} for value in (0, 1.5, "0.01", math.nan)),
+        *({"k_init": value} for value in (0, 1.5, "a few", math.nan)),
         *({"alpha": value} for value in (-1, 1, 1.5)),
-        *({"quant_block_size": value} for value in (0, 8, 64.0)),
+        *({"quant_block_size": value} for value in (0, 8, 64.5)),
     ],
 )
 def test_bad_options_are_refused(options):

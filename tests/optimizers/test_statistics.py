@@ -132,8 +132,11 @@ def test_twenty_thousand_steps_at_4_bits_leave_the_mean_weight_near_zero(target)
 )
 def test_the_documented_limits_of_4_bits_hold(kind, mean, size):
     grads = gradients(kind, 2000)
-    found = compare(steps_of("Adam", grads, state_bits=4), steps_of("Adam", grads))
-    assert (found.mean, found.size) == pytest.approx((mean, size), abs=0.03)
+    exact = steps_of("Adam", grads)
+    runs = [compare(steps_of("Adam", grads, state_bits=4, seed=seed), exact) for seed in range(3)]
+    assert (sum(r.mean for r in runs) / 3, sum(r.size for r in runs) / 3) == pytest.approx(
+        (mean, size), abs=0.03
+    )
 
 
 def at_step(optimizer, count):

@@ -52,7 +52,8 @@ def test_every_option_follows_the_reference(kind, case):
 @each_kind
 @pytest.mark.parametrize(("bits", "error"), [(16, 0.002), (8, 0.04), (4, 0.2)])
 def test_narrow_state_follows_the_reference_to_its_precision(kind, fast_target, bits, error):
-    params = [Parameter(torch.zeros(67, 65, device=fast_target.device))]
+    # A few elements make up most of a second moment's norm. With fewer, it would be down to luck.
+    params = [Parameter(torch.zeros(667, 165, device=fast_target.device))]
     theirs = kind.plain(clones(params), **kind.stateful)
     ours = kind.optimizer(params, state_bits=bits, backend=fast_target.backend, **kind.stateful)
     train(ours, theirs, steps=2)

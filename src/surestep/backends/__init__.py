@@ -11,10 +11,8 @@ from surestep.backends import devices, self_check
 from surestep.backends.contract import Kernel, UnavailableError, Variant
 from surestep.backends.lock import COMPILING
 
-NAMES = ("auto", "llvm", "numba", "triton", "portable")
-# "numba" is the CPU backend's first name. Programs compare what `describe` reports with it.
-_FASTEST = {"cpu": "numba", "cuda": "triton"}
-_FOLDERS = {"llvm": "llvm", "numba": "llvm", "triton": "triton"}
+NAMES = ("auto", "llvm", "triton", "portable")
+_FASTEST = {"cpu": "llvm", "cuda": "triton"}
 _PACKAGES = {"llvm": "llvmlite", "triton": "triton"}
 
 
@@ -48,7 +46,7 @@ def _choose(requested: str, variant: Variant, device: torch.device, addressable:
             raise UnavailableError(f"there is no fused kernel for {device.type} tensors")
         if not addressable:
             raise UnavailableError("a tensor subclass hides the memory of the weight or gradient")
-        return Choice(name, _load(_FOLDERS[name], variant, device))
+        return Choice(name, _load(name, variant, device))
     except UnavailableError as error:
         # The result is cached for good, so a passing lack of memory must raise, not fall back.
         if shortage := devices.shortage(error):

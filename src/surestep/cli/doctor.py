@@ -25,7 +25,7 @@ from surestep.cli.checks import FAILURES, Check
 
 Fact = tuple[str, str | Text]
 
-_PURPOSES = {"numba": "the fastest for CPU tensors", "triton": "the fastest for GPU tensors"}
+_PURPOSES = {"llvm": "the fastest for CPU tensors", "triton": "the fastest for GPU tensors"}
 # The worst comes first.
 _STYLES = dict.fromkeys(FAILURES, "bold red") | {
     "fallback": "yellow",
@@ -36,7 +36,7 @@ _FAILURES_SHOWN = 5
 _INDENT = 14
 _WRONG_TARGET = (
     "LLVM is set to generate instructions that this CPU lacks, so a step would crash. "
-    "Unset NUMBA_CPU_NAME and NUMBA_CPU_FEATURES."
+    "Unset SURESTEP_CPU_NAME and SURESTEP_CPU_FEATURES."
 )
 
 
@@ -68,8 +68,6 @@ class Findings:
     ok: bool
     versions: dict[str, str | None]
     llvm: toolchain.Llvm
-    numba: toolchain.Llvm
-    """The same, under the key that it had first."""
     triton: toolchain.Triton
     threads: Threads
     devices: list[Device]
@@ -141,7 +139,7 @@ def examine(devices: list[torch.device]) -> Findings:
                 progress.advance(task)
             reports.append(_summarise(device, results))
     ok = not any(check.status in FAILURES for report in reports for check in report.checks)
-    return Findings(ok, _versions(), llvm, llvm, triton, _threads(), reports)
+    return Findings(ok, _versions(), llvm, triton, _threads(), reports)
 
 
 def _print_section(output: Console, heading: str, facts: Iterator[Fact]) -> None:

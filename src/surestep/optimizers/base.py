@@ -457,6 +457,8 @@ class FusedOptimizer(Optimizer):
         super().__setstate__(state)
         if extra is None:
             return
+        for fields in [*extra["options"], *(each[1] for each in extra.get("unlisted", ()))]:
+            fields["backend"] = fields["backend"].replace("numba", "llvm")
         default, *options = (self._options_type(**fields) for fields in extra["options"])
         self._start(default, under_zero=False)
         vars(self._clipper).update(extra.get("clipping", {}))

@@ -14,7 +14,7 @@ from surestep import backends
 from surestep.optimizers import config
 
 Group = dict[str, Any]
-Backend = Literal["auto", "llvm", "numba", "triton", "portable"]
+Backend = Literal["auto", "llvm", "triton", "portable"]
 WeightRounding = Literal["stochastic", "compensated", "nearest"]
 Guests = tuple[tuple[str, ...], tuple[tuple[str, Any], ...], tuple[str, ...]]
 """Some parameters' names, their own settings, and the keys for which they take the optimizer's."""

@@ -1,4 +1,4 @@
-"""Compile the kernels for the CPU that NUMBA_CPU_NAME names, run none, and print their assembly."""
+"""Compile the kernels for the CPU that the environment names, and only print their assembly."""
 
 import json
 

@@ -69,9 +69,9 @@ def test_fp16_is_converted_by_the_cpus_own_instructions():
     assert re.search("vcvtps2ph|fcvtn", assembly)
 
 
-AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": ""}
-AVX512 = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512bw"}
-SSE2 = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
+AVX2 = {"SURESTEP_CPU_NAME": "haswell", "SURESTEP_CPU_FEATURES": ""}
+AVX512 = {"SURESTEP_CPU_NAME": "skylake-avx512", "SURESTEP_CPU_FEATURES": "+avx512bw"}
+SSE2 = {"SURESTEP_CPU_NAME": "x86-64", "SURESTEP_CPU_FEATURES": ""}
 
 
 @x86

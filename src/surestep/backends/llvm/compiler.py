@@ -20,21 +20,18 @@ _ENGINES: list[Any] = []
 
 @cache
 def _cpu() -> tuple[str, str]:
-    """Return the name and the features of the CPU to compile for.
+    """Return LLVM's names for the CPU to compile for, and for its features.
 
-    The variables that overrule them are Numba's, and mean the same as there.
+    A CPU that is named in the environment has its own features, and not those of this one.
     """
-    name = os.environ.get("NUMBA_CPU_NAME", binding.get_host_cpu_name())
-    features = os.environ.get("NUMBA_CPU_FEATURES", "" if name.lower() == "generic" else None)
+    name = os.environ.get("SURESTEP_CPU_NAME")
+    features = os.environ.get("SURESTEP_CPU_FEATURES", "" if name else None)
     if features is None:
         try:
-            found = binding.get_host_cpu_features()
+            features = binding.get_host_cpu_features().flatten()
         except RuntimeError:  # On some platforms LLVM knows only the name.
-            return name, ""
-        if os.environ.get("NUMBA_ENABLE_AVX") == "0":
-            found.update({feature: False for feature in found if feature.startswith("avx")})
-        features = found.flatten()
-    return name, features
+            features = ""
+    return name or binding.get_host_cpu_name(), features
 
 
 def has_avx512() -> bool:
