@@ -100,8 +100,8 @@ def _load_sum(
     else:
         bounds += at // SIZE * 2
     low, high = halves.widen(tl.load(bounds), BF16), halves.widen(tl.load(bounds + 1), BF16)
-    error = tl.reshape(tl.fma(codes, (high - low) * (1 / 15), low), at.shape)
-    a = tl.fma(g, tl.load(coefficients + SCALE).to(tl.float32), error)
+    error = tl.reshape(low + codes * ((high - low) * (1 / 15)), at.shape)
+    a = g * tl.load(coefficients + SCALE).to(tl.float32) + error
     return tl.where(at < count, a, 0.0) if RUN == 1 else a
 
 
@@ -133,7 +133,7 @@ def _store_error(
         span > SMALLEST_RANGE, tl.div_rn(tl.full(span.shape, 15, tl.float32), span), 0.0
     )
     half = (step.to(tl.int32) & 1).to(tl.float32) * (2 * TIE_BREAK) + (0.5 - TIE_BREAK)
-    level = tl.fma(error - low[:, None], stretch[:, None], half)
+    level = (error - low[:, None]) * stretch[:, None] + half
     codes = tl.minimum(tl.where(level > 0, level, 0.0), 15.0).to(tl.int32)
     codes = tl.reshape(codes, (_TILE // BLOCK, BLOCK))
     memory.store_nibbles(tl.load(row + ERROR), start, codes, _TILE, RUN)
