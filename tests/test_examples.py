@@ -1,4 +1,4 @@
-"""The examples, and the code in the README and the docstrings, run and give what they claim."""
+"""The examples, and the code in the manual and the docstrings, run and give what they claim."""
 
 import doctest
 import re
@@ -17,6 +17,15 @@ def losses(output):
     return [float(number) for number in re.findall(r"loss (\d+\.\d+)", output)]
 
 
+def code_in(page, containing=""):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return [code for code in blocks if containing in code]
+
+
+def steps_of(optimizer):
+    return {entry["step"].item() for entry in optimizer.state.values()}
+
+
 @pytest.mark.parametrize("name", surestep.__all__)
 def test_docstring_examples(name):
     if (
@@ -31,24 +40,62 @@ def test_docstring_examples(name):
 
 
 def test_the_readmes_first_example_trains():
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], names)
-    assert {entry["step"].item() for entry in names["optimizer"].state.values()} == {1}
+    exec(code_in("README.md")[0], names := {})
+    assert steps_of(names["optimizer"]) == {1}
 
 
-def test_the_training_loop_pages_examples_train():
-    page = (ROOT / "docs/training-loop.md").read_text()
-    for code, steps in zip(
-        re.findall(r"```python\n(.*?)```", page, re.DOTALL), (1, 3), strict=True
-    ):
+def test_the_start_pages_loops_train():
+    ordinary, in_backward = code_in("docs/start.md")
+    for code in (ordinary, in_backward):
         exec(code, names := {})
-        assert {entry["step"].item() for entry in names["optimizer"].state.values()} == {steps}
+        assert steps_of(names["optimizer"]) == {3}
 
 
-def test_the_state_pages_example_resets_a_row():
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/state.md").read_text(), re.DOTALL)
+def test_the_checkpoint_example_hands_8_bit_state_to_torch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    [code] = code_in("docs/checkpoints.md")
+    exec(code, names := {})
+    names["optimizer"].step()
+    assert type(names["optimizer"]) is torch.optim.AdamW
+    assert steps_of(names["optimizer"]) == {2}
+
+
+def test_the_averaging_example_keeps_fp32_copies_of_bf16_weights():
+    [code] = code_in("docs/formats.md", "average")
+    model = torch.nn.Linear(4, 4, dtype=torch.bfloat16)
+    exec(code, names := {"torch": torch, "model": model})
+    torch.testing.assert_close(names["average"]["weight"], model.weight.detach().float())
+
+
+def test_the_state_example_resets_a_row():
+    [code] = code_in("docs/formats.md", "optimizer.state")
     exec(code, names := {})
     assert names["state"]["exp_avg"][4:6].mean(1).tolist() == pytest.approx([0.095, 0.05], rel=0.03)
+
+
+def test_the_distributed_pages_example_changes_the_format_of_a_running_optimizer():
+    exec(code_in("README.md")[0], names := {})
+    [code] = code_in("docs/distributed.md")
+    exec(code, names)
+    optimizer = names["optimizer"]
+    optimizer.step()
+    assert surestep.describe(optimizer).parameters[0].format == "4-bit"
+    assert optimizer.state_dict()["param_groups"][0]["compact_version"] == 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6")
+def test_the_compile_pages_examples_find_the_blocks():
+    model = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(8, 2, 8) for _ in range(2)))
+    names = {"surestep": surestep, "model": model, "train_for_a_few_steps": lambda: None}
+    for code in code_in("docs/compile.md"):
+        exec(code, names)
+    assert list(surestep.describe_blocks(model).blocks) == ["0", "1"]
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", readme, re.MULTILINE)
+    assert sorted(listed) == sorted(page.name for page in (ROOT / "docs").glob("*.md"))
 
 
 def test_every_link_within_the_manual_leads_somewhere():

@@ -225,7 +225,7 @@ def test_a_missing_moment_of_adamws_is_refused():
 
 
 def test_the_manuals_examples_build_optimizers():
-    page = (ROOT / "docs/muon.md").read_text()
+    page = (ROOT / "docs/optimizers.md").read_text()
     model = hugging_face("GPT2LMHeadModel", "GPT2", n_layer=1, n_positions=8, vocab_size=40)
     names = {"model": model, "convolutions": [nn.Conv2d(2, 2, 2).weight]}
     names |= {"experts": [torch.ones(2, 2, 2)], "qkv": [torch.ones(1024 + 512, 2)]}
