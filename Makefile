@@ -43,7 +43,8 @@ torch-version: $(READY)
 CPU_ONLY := 2.13.0+cpu
 CPU_BIN := .venvs/cpu-only/bin
 CORE_TESTS := tests/test_torch_private.py tests/state/test_coded.py tests/state/test_shared.py \
-	$(patsubst %,tests/optimizers/test_%.py,adam checkpoint compact spent safe_loading released_pickles)
+	tests/optimizers/test_adam.py tests/backward/test_spent.py \
+	$(patsubst %,tests/checkpoint/test_%.py,checkpoint compact safe_loading released_pickles)
 
 cpu-only-check: .venvs/cpu-only/.ready
 	$(CPU_BIN)/python -c "import torch; assert not torch.backends.cuda.is_built()"
@@ -85,12 +86,8 @@ DEVICE := cuda
 REPORT := gpu-report.json
 # Most important first.
 GPU_TESTS := tests/backends/test_agreement.py tests/backends/triton/test_gpu.py \
-	tests/optimizers/test_in_backward.py tests/optimizers/test_spent.py \
-	tests/distributed/test_gpu.py tests/rules \
-	tests/planning tests/optimizers/test_low_precision.py \
-	tests/optimizers/test_micro_adam.py tests/optimizers/test_muon.py tests/optimizers/test_clipping.py \
-	tests/optimizers/test_checkpoint.py tests/state
-GPU_TESTS += $(filter-out $(GPU_TESTS),$(wildcard tests/optimizers/test_*.py))
+	tests/backward tests/distributed/test_gpu.py tests/rules tests/step \
+	tests/backends/test_portable_cost.py tests/optimizers tests/checkpoint tests/state tests/groups
 CHOSEN_cuda := gpu or cuda
 CHOSEN_cpu := triton-cpu and adam32 and schedule
 # Compiling kernels is most of the tests' time, so they run on several processes where they can.

@@ -24,7 +24,7 @@ EXHAUSTIVE_ONLY = re.compile(
     # tests/rules and test_agreement.py try these rules in Triton's interpreter.
     r"|^(?=.*triton-cpu)(?=.*(lion8|sgd4|invented8|every_other_rule_resumes|test_coded))"
     r"|test_safety_net\.py.*(lion8|sgd4|adamw[148])"
-    r"|tests/(distributed|abuse|planning/test_memory)(?!.*local_shards.*fsdp2-inv).*invented8"
+    r"|tests/(distributed|abuse|step/test_memory)(?!.*local_shards.*fsdp2-inv).*invented8"
     r"|nothing_is_written_around.*triton-cpu-dense"
     r"|stock_model_runs_compiled\[(0-1|1-0|0-0-(dit|llama|t5))"
     r"|when_it_is_wrapped\[(?!unet-fsdp2|llama-fsdp1|t5-ddp)"

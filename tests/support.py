@@ -19,11 +19,11 @@ from torch.torch_version import TorchVersion
 import surestep
 from surestep.backends.contract import Variant
 from surestep.cli.machine import version_of
-from surestep.planning import batches, staging
 from surestep.rules.adam import Adam
 from surestep.rules.micro_adam import MicroAdam
 from surestep.state.coded import stored_tensors
 from surestep.state.formats import micro_format, slot_format
+from surestep.step import passes, staging
 from tests.rules.invented import PlainTwoSpeed, TwoSpeed
 from tests.rules.plain_lion import PlainLion
 
@@ -245,12 +245,12 @@ def all_params(optimizer):
 
 
 def use_small_chunks(monkeypatch):
-    monkeypatch.setattr(batches, "_STAGED_CHUNK", 2048)
+    monkeypatch.setattr(passes, "_STAGED_CHUNK", 2048)
     monkeypatch.setattr(staging, "chunk_limit", lambda *_: 2048)
 
 
-def last_selection(optimizer):
-    return [*optimizer._planner._plans[0]._selections.values()][-1]
+def last_passes(optimizer):
+    return [*optimizer._planner._plans[0]._passes.values()][-1][1]
 
 
 def set_gradients(optimizer, step):

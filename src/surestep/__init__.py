@@ -3,8 +3,7 @@
 from surestep.backends.contract import FallbackWarning
 from surestep.compile.blocks import compile_blocks, describe_blocks
 from surestep.compile.watch import watch_compiles
-from surestep.export import fp32_state_dict
-from surestep.groups import param_groups
+from surestep.models.param_groups import param_groups
 from surestep.optimizers.adam import Adam, AdamW
 from surestep.optimizers.in_backward import step_in_backward
 from surestep.optimizers.lion import Lion
@@ -12,8 +11,9 @@ from surestep.optimizers.micro_adam import MicroAdam
 from surestep.optimizers.muon import Muon
 from surestep.optimizers.muon_adamw import MuonAdamW
 from surestep.optimizers.sgd import SGD
-from surestep.report import describe
-from surestep.trainer import for_trainer, use
+from surestep.tools.export import fp32_state_dict
+from surestep.tools.report import describe
+from surestep.tools.trainer import for_trainer, use
 
 __version__ = "0.2.0"
 __all__ = [

@@ -10,8 +10,8 @@ import torch
 from torch.nn import Parameter
 
 import surestep
-from surestep.planning import interrupts
-from tests.optimizers.test_in_backward import past_the_trial
+from surestep.step import interrupts
+from tests.backward.test_in_backward import past_the_trial
 from tests.support import (
     ROOT,
     all_params,

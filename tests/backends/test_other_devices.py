@@ -14,9 +14,9 @@ import surestep
 from surestep import backends
 from surestep.backends import devices
 from surestep.backends.contract import Hyper
-from surestep.planning import aliases
 from surestep.rules.lion import Lion
 from surestep.state import layout
+from surestep.step import aliases
 from tests.support import (
     BF16,
     FP16,

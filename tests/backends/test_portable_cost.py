@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import surestep
 from surestep.backends import devices
-from surestep.planning import staging
+from surestep.step import staging
 from tests.support import (
     BF16,
     FP16,

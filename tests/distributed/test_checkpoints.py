@@ -8,7 +8,7 @@ import torch
 from torch import distributed
 
 import surestep
-from surestep.planning import shards
+from surestep.sharding import shards
 from tests.distributed import wrappers
 from tests.distributed.wrappers import RANKS, build, fit, grid, local_state, whole, whole_weights
 from tests.support import (

@@ -8,7 +8,7 @@ import torch
 from torch import distributed
 
 import surestep
-from surestep.planning import shards
+from surestep.sharding import shards
 from tests.distributed.test_checkpoints import (
     ERRORS,
     MICRO,

@@ -11,10 +11,10 @@ from torch import distributed
 from torch.nn import Parameter
 
 import surestep
-from surestep.planning import shards
-from surestep.planning.matrices import newton_schulz, schedule, stage
-from surestep.planning.matrices.boxes import pieces
 from surestep.rules.muon import Iteration, Muon
+from surestep.sharding import shards
+from surestep.sharding.boxes import pieces
+from surestep.step.matrices import newton_schulz, passes, waves
 from tests.distributed.test_checkpoints import MODES, fit_on_six_batches, load, save
 from tests.distributed.wrappers import (
     RANKS,
@@ -69,7 +69,7 @@ GROUPS = [
 
 def follow_the_plain_loop(sizes, dims, backend, wave_bytes):
     mesh, runs = mesh_of(*sizes), []
-    stage._shares.cache_clear()
+    passes._shares.cache_clear()
     for place in (lambda value: spread(value, mesh, dims), lambda value: value):
         groups = [
             {"params": [Parameter(place(gradient(torch.empty(s, dtype=FP64), 9))) for s in shapes]}
@@ -81,13 +81,13 @@ def follow_the_plain_loop(sizes, dims, backend, wave_bytes):
             PlainMuon(groups, lr=0.1) if runs else surestep.Muon(groups, lr=0.1, backend=backend)
         )
         params = [param for group in optimizer.param_groups for param in group["params"]]
-        with mock.patch.object(schedule, "WAVE_BYTES", wave_bytes):
+        with mock.patch.object(waves, "WAVE_BYTES", wave_bytes):
             for step in range(3):
                 set_gradients(params, step)
                 optimizer.step()
         assert runs or {entry["step"].item() for entry in optimizer.state.values()} == {3}
         runs.append(list(map(whole, params)))
-    stage._shares.cache_clear()
+    passes._shares.cache_clear()
     torch.testing.assert_close(*runs, rtol=1e-9, atol=1e-9)
     assert_same_on_every_rank(runs[0])
 
@@ -104,7 +104,7 @@ LAYOUTS = [
 ]
 
 
-@combinations(layout=LAYOUTS, backend=["llvm", "portable"], wave_bytes=[schedule.WAVE_BYTES, 1200])
+@combinations(layout=LAYOUTS, backend=["llvm", "portable"], wave_bytes=[waves.WAVE_BYTES, 1200])
 def test_any_placement_with_uneven_and_empty_shards_follows_the_plain_loop(ranks, case):
     sizes, dims = case["layout"]
     ranks(math.prod(sizes), follow_the_plain_loop, sizes, dims, case["backend"], case["wave_bytes"])
@@ -154,7 +154,7 @@ def test_the_work_of_unlike_matrices_is_shared_out_evenly():
     rule = Muon(True, Iteration((3, -4, 2), 5, 0), "original", None, None)
     shapes = [(4096, 4096)] * 2 + [(1024, 4096)] * 2 + [(14336, 4096)] * 2 + [(4096, 14336)]
     sources = tuple(
-        schedule.Source(
+        waves.Source(
             rule,
             s,
             tuple(((i,), (run, range(s[1]))) for i, run in enumerate(pieces(range(s[0]), 8))),
@@ -162,15 +162,15 @@ def test_the_work_of_unlike_matrices_is_shared_out_evenly():
         )
         for s in shapes * 32
     )
-    waves = schedule.waves(sources, schedule.capacity(sources, 2))
+    found = waves.sorted_into_waves(sources, waves.capacity(sources, 2))
     slowest = total = 0
-    for wave in waves:
+    for wave in found:
         work = Counter()
         for item, owner in wave.owners.items():
             work[owner] += item.cost
         slowest, total = slowest + max(work.values()), total + work.total()
     assert slowest < 1.05 * total / 8
-    assert len(waves) < 20
+    assert len(found) < 20
 
 
 def miss_gradients(clip):

@@ -6,7 +6,7 @@ from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import surestep
-from surestep.planning import shards
+from surestep.sharding import shards
 from surestep.state.coded import stored_tensors
 from tests.distributed import wrappers
 from tests.distributed.wrappers import RANKS, batch, build, fit, new_model, whole, whole_weights

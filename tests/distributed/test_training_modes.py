@@ -10,9 +10,9 @@ from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import surestep
-from surestep.optimizers import buckets
-from surestep.optimizers.spent import receipt_of
-from surestep.planning import shards
+from surestep.backward import buckets
+from surestep.backward.spent import receipt_of
+from surestep.sharding import shards
 from tests.distributed import wrappers
 from tests.distributed.wrappers import RANKS, build, fit, local_state, new_model, whole
 from tests.support import SETUPS, Setup, assert_identical, gradient

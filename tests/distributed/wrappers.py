@@ -6,7 +6,7 @@ import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from surestep.planning import shards
+from surestep.sharding import shards
 from surestep.state.coded import stored_tensors
 from tests.support import assert_identical
 

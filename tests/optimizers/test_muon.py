@@ -10,8 +10,8 @@ import torch
 from torch.nn import Parameter
 
 import surestep
-from surestep.planning.matrices import newton_schulz, schedule, stage
 from surestep.rules.muon import Iteration
+from surestep.step.matrices import newton_schulz, passes, waves
 from tests.rules.plain_muon import PlainMuon, orthogonal
 from tests.support import (
     BF16,
@@ -27,7 +27,7 @@ from tests.support import (
     combinations,
     gradient,
     laid_out,
-    last_selection,
+    last_passes,
     needs_torch,
     refused,
     set_gradients,
@@ -258,11 +258,11 @@ def test_a_resumed_run_and_a_pickled_one_go_on_bit_for_bit(case):
 @pytest.fixture
 def small_waves(monkeypatch):
     def shrink():
-        monkeypatch.setattr(schedule, "WAVE_BYTES", 8000)
-        stage._shares.cache_clear()
+        monkeypatch.setattr(waves, "WAVE_BYTES", 8000)
+        passes._shares.cache_clear()
 
     yield shrink
-    stage._shares.cache_clear()
+    passes._shares.cache_clear()
 
 
 @pytest.mark.parametrize("shape", [(9, 16, 36), (70, 7, 11), (4, 2, 16, 36)])
@@ -283,7 +283,7 @@ def test_a_stack_that_is_cut_into_waves_keeps_its_state_and_its_noise(
             optimizer := surestep.Muon(params, matrices="stacked", ns_steps=0, **options), steps=2
         )
         runs.append(snapshot(optimizer))
-    assert len(last_selection(optimizer).waves) > 1
+    assert len(last_passes(optimizer)[0].waves) > 1
     assert_identical(*runs)
 
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from surestep.optimizers.elementwise import ElementwiseOptimizer
-from surestep.optimizers.options import Options
+from surestep.core.elementwise import ElementwiseOptimizer
 from surestep.rules.declarations import (
     EPS,
     FINITE,
@@ -59,20 +58,9 @@ class TwoSpeedRule(ElementwiseRule):
 class TwoSpeed(ElementwiseOptimizer):
     _rule_type = TwoSpeedRule
 
-    def __init__(
-        self,
-        params,
-        *,
-        state_bits=None,
-        weight_rounding="stochastic",
-        seed=0,
-        backend="auto",
-        max_grad_norm=None,
-        compact_checkpoints=False,
-        **hyperparameters,
-    ):
-        options = Options(backend, state_bits, weight_rounding, seed, compact_checkpoints)
-        super().__init__(params, DEFAULTS | hyperparameters, options, max_grad_norm)
+    def __init__(self, params, **given):
+        defaults = {key: given.pop(key, value) for key, value in DEFAULTS.items()}
+        super().__init__(params, defaults, **given)
 
 
 class PlainTwoSpeed(torch.optim.Optimizer):

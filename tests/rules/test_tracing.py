@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch.nn import Parameter
 
-from surestep.optimizers.elementwise import ElementwiseOptimizer
-from surestep.optimizers.options import Options
+from surestep.core.elementwise import ElementwiseOptimizer
 from surestep.rules import tracing
 from surestep.rules.adam import Adam
 from surestep.rules.declarations import LR, ElementwiseRule, Slot
@@ -86,7 +85,7 @@ class Odd(ElementwiseOptimizer):
 @pytest.mark.parametrize("bits", [8, 4])
 def test_negative_bases_infinite_constants_and_minus_zero_work_on_every_backend(target, bits):
     weight = Parameter(-torch.ones(4096, device=target.device))
-    optimizer = Odd([weight], {"lr": 0.0}, Options(target.backend, bits), None)
+    optimizer = Odd([weight], {"lr": 0.0}, backend=target.backend, state_bits=bits)
     weight.grad = -torch.ones_like(weight)
     weight.grad[0] = 0
     optimizer.step()

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from surestep.planning import shards
+from surestep.sharding import shards
 from tests.support import ROOT, all_params
 
 # What every recipe on the page asks for.

@@ -13,7 +13,7 @@ from torch import distributed
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import surestep
-from surestep.planning import shards
+from surestep.sharding import shards
 from surestep.state.coded import stored_tensors
 from tests.distributed.ranks import Ranks
 from tests.distributed.wrappers import assert_same_on_every_rank, whole

@@ -1,4 +1,4 @@
-"""What planning hands to a backend: a kernel variant, runs of elements, and hyperparameters."""
+"""What a step hands to a backend: a kernel variant, runs of elements, and hyperparameters."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -24,6 +24,11 @@ def current_stream(device: torch.device) -> Any:
     return getattr(torch, device.type).current_stream(device) if has_streams else None
 
 
+def is_capturing() -> bool:
+    """Say whether a CUDA graph is being captured."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def send_to_host(value: torch.Tensor) -> tuple[torch.Tensor, Any]:
     """Queue a copy. Return it, and an event that follows it, or None if it can be read at once."""
     stream = current_stream(value.device)

@@ -16,7 +16,7 @@ from surestep.backends.contract import (
     Variant,
 )
 from surestep.backends.devices import widest_float
-from surestep.rules.conversion import Decode, Encode
+from surestep.rules.copying import Decode, Encode
 
 FAILED = "disagrees with the portable backend"
 
@@ -66,8 +66,8 @@ def _portable_step(variant: Variant, before: dict[str, Tensor], hyper: Tensor) -
         flat = before[stream.key]
         padding = flat.new_zeros(blocks * stream.per_block - len(flat))
         arrays[stream.key] = torch.cat([flat, padding]).view(blocks, -1)
-    taken = portable.Step(variant, hyper.to(step.device), step, may_skip=True)
-    arrays |= taken.update(portable.SpanTable(variant.format, [_SPAN], [0], step.device), arrays)
+    taken = portable.Update(variant, hyper.to(step.device), step, may_skip=True)
+    arrays |= taken.apply(portable.SpanTable(variant.format, [_SPAN], [0], step.device), arrays)
     after = {k: x.reshape(-1)[: len(before[k])] for k, x in arrays.items()}
     return after | {"step": taken.counters()}
 

@@ -20,7 +20,7 @@ from rich.table import Column, Table
 from surestep.cli import console, contenders, floor, machine, timing
 from surestep.cli.contenders import BASELINE, Contender
 from surestep.cli.workloads import WORKLOADS, Workload
-from surestep.planning import shards
+from surestep.sharding import shards
 
 _WARM_STEPS = 10
 """Enough to fill MicroAdam's window."""

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 import surestep
 from surestep.backends import comparison, self_check
-from surestep.optimizers.base import FusedOptimizer
-from surestep.optimizers.elementwise import ElementwiseOptimizer
+from surestep.core.elementwise import ElementwiseOptimizer
+from surestep.core.optimizer import FusedOptimizer
 from surestep.state.coded import stored_tensors
 from surestep.state.formats import RESIDUAL
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from surestep._torch_private import fsdp1_shapes
 from surestep.compile.runs import Outcome
-from surestep.heads import declared_heads
+from surestep.models.heads import declared_heads
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,1 +1,1 @@
-"""The optimizer classes, their options and their checkpoints."""
+"""The public classes, one in each file."""

@@ -4,13 +4,14 @@ import inspect
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from surestep.optimizers import foreign
-from surestep.optimizers.base import Params
-from surestep.optimizers.clipping import NormGroup
-from surestep.optimizers.config import flag
-from surestep.optimizers.elementwise import ElementwiseOptimizer
-from surestep.optimizers.options import Backend, Group, Options, WeightRounding
+from surestep.checkpoint import foreign
+from surestep.core.elementwise import ElementwiseOptimizer
+from surestep.core.grouped import Params
+from surestep.core.keywords import Keywords, spelled_out
+from surestep.groups.config import flag
+from surestep.groups.options import Group
 from surestep.rules import adam
 
 _DECOUPLED = "decoupled_weight_decay"
@@ -58,6 +59,7 @@ class Adam(ElementwiseOptimizer):
     _decouples = False
     """What a group without the key `decoupled_weight_decay` does."""
 
+    @spelled_out
     def __init__(
         self,
         params: Params,
@@ -73,13 +75,7 @@ class Adam(ElementwiseOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        state_bits: int | None = None,
-        weight_rounding: WeightRounding = "stochastic",
-        seed: int = 0,
-        backend: Backend = "auto",
-        max_grad_norm: float | Tensor | None = None,
-        grad_norm_group: NormGroup = None,
-        compact_checkpoints: bool = False,
+        **keywords: Unpack[Keywords],
     ) -> None:
         defaults = {
             "lr": lr,
@@ -97,8 +93,7 @@ class Adam(ElementwiseOptimizer):
         # One key more than torch's, before 2.7, would break distributed checkpoints from torch.
         if not _TORCH_HAS_DECOUPLED and decoupled_weight_decay == self._decouples:
             del defaults[_DECOUPLED]
-        options = Options(backend, state_bits, weight_rounding, seed, compact_checkpoints)
-        super().__init__(params, defaults, options, max_grad_norm, grad_norm_group)
+        super().__init__(params, defaults, **keywords)
 
     def _flags(self, group: Group) -> tuple[bool, ...]:
         decouples = flag(_DECOUPLED, group.get(_DECOUPLED, self._decouples))
@@ -134,6 +129,7 @@ class AdamW(Adam):
 
     _decouples = True
 
+    @spelled_out
     def __init__(
         self,
         params: Params,
@@ -148,13 +144,7 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        state_bits: int | None = None,
-        weight_rounding: WeightRounding = "stochastic",
-        seed: int = 0,
-        backend: Backend = "auto",
-        max_grad_norm: float | Tensor | None = None,
-        grad_norm_group: NormGroup = None,
-        compact_checkpoints: bool = False,
+        **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(
             params,
@@ -169,13 +159,7 @@ class AdamW(Adam):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=True,
-            state_bits=state_bits,
-            weight_rounding=weight_rounding,
-            seed=seed,
-            backend=backend,
-            max_grad_norm=max_grad_norm,
-            grad_norm_group=grad_norm_group,
-            compact_checkpoints=compact_checkpoints,
+            **keywords,
         )
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:

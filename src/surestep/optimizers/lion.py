@@ -1,11 +1,12 @@
 """Lion. The update rule itself is in `rules/lion.py`."""
 
 from torch import Tensor
+from typing_extensions import Unpack
 
-from surestep.optimizers.base import Params
-from surestep.optimizers.clipping import NormGroup
-from surestep.optimizers.elementwise import ElementwiseOptimizer
-from surestep.optimizers.options import Backend, Group, Options, WeightRounding
+from surestep.core.elementwise import ElementwiseOptimizer
+from surestep.core.grouped import Params
+from surestep.core.keywords import Keywords, spelled_out
+from surestep.groups.options import Group
 from surestep.rules import lion
 
 
@@ -37,6 +38,7 @@ class Lion(ElementwiseOptimizer):
 
     _rule_type = lion.Lion
 
+    @spelled_out
     def __init__(
         self,
         params: Params,
@@ -45,17 +47,10 @@ class Lion(ElementwiseOptimizer):
         weight_decay: float | Tensor = 0.0,
         *,
         maximize: bool = False,
-        state_bits: int | None = None,
-        weight_rounding: WeightRounding = "stochastic",
-        seed: int = 0,
-        backend: Backend = "auto",
-        max_grad_norm: float | Tensor | None = None,
-        grad_norm_group: NormGroup = None,
-        compact_checkpoints: bool = False,
+        **keywords: Unpack[Keywords],
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
-        options = Options(backend, state_bits, weight_rounding, seed, compact_checkpoints)
-        super().__init__(params, defaults, options, max_grad_norm, grad_norm_group)
+        super().__init__(params, defaults, **keywords)
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:
         # Adam and its relatives save all that Lion does, and more.

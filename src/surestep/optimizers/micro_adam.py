@@ -3,10 +3,12 @@
 from numbers import Integral, Real
 
 from torch import Tensor
+from typing_extensions import Unpack
 
-from surestep.optimizers.base import FusedOptimizer, Params
-from surestep.optimizers.clipping import NormGroup
-from surestep.optimizers.options import Backend, Group, Options, WeightRounding
+from surestep.core.grouped import Params
+from surestep.core.keywords import CommonKeywords, spelled_out
+from surestep.core.optimizer import FusedOptimizer
+from surestep.groups.options import Group, Options
 from surestep.rules import micro_adam
 from surestep.rules.declarations import Rule
 from surestep.state.formats import SMALLEST_QUANT_BLOCK, Format, micro_format
@@ -40,13 +42,7 @@ class MicroAdam(FusedOptimizer):
         betas: The decay rates of the first and second moment.
         weight_decay: Decoupled, as in `AdamW`.
         eps: Added to the denominator.
-        weight_rounding: How bf16 and fp16 weights take updates that are too small for them.
-        seed: Seeds the rounding noise.
-        backend: "auto" picks the fastest for each tensor. A named backend raises if it cannot run.
-        max_grad_norm: Clip the gradients to this global norm inside the step, and skip a step
-            whose norm is not finite. See `grad_norm` and `skipped_steps`.
-        grad_norm_group: The process group over which that norm is summed, if its ranks hold
-            different parts of the model, as pipeline stages do.
+        weight_rounding, seed, backend, max_grad_norm, grad_norm_group: See `Adam`.
         compact_checkpoints: Save a residual, and sharded indices, at their live width.
 
     Example:
@@ -62,6 +58,7 @@ class MicroAdam(FusedOptimizer):
     _keeper = MicroKeeper()
     _rule_type = micro_adam.MicroAdam
 
+    @spelled_out
     def __init__(
         self,
         params: Params,
@@ -73,13 +70,7 @@ class MicroAdam(FusedOptimizer):
         betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         weight_decay: float | Tensor = 0,
         eps: float | Tensor = 1e-8,
-        *,
-        weight_rounding: WeightRounding = "stochastic",
-        seed: int = 0,
-        backend: Backend = "auto",
-        max_grad_norm: float | Tensor | None = None,
-        grad_norm_group: NormGroup = None,
-        compact_checkpoints: bool = False,
+        **keywords: Unpack[CommonKeywords],
     ) -> None:
         defaults = {
             "m": m,
@@ -93,8 +84,7 @@ class MicroAdam(FusedOptimizer):
             # In each group, since distributed checkpoint drops top-level keys of the state dict.
             "format_version": FORMAT_VERSION,
         }
-        options = Options(backend, None, weight_rounding, seed, compact_checkpoints)
-        super().__init__(params, defaults, options, max_grad_norm, grad_norm_group)
+        super().__init__(params, defaults, **keywords)
 
     def _structure(self, group: Group, options: Options) -> tuple[int, float, int]:
         if options.state_bits is not None:

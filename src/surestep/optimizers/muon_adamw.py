@@ -4,13 +4,12 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
-from surestep import routing
 from surestep.backends.contract import Hyper
-from surestep.optimizers.base import Params
-from surestep.optimizers.clipping import NormGroup
-from surestep.optimizers.guests import Row
-from surestep.optimizers.muon import (
+from surestep.core.grouped import Params
+from surestep.core.keywords import Keywords, spelled_out
+from surestep.core.muon import (
     COEFFICIENTS,
     EPS,
     MuonFamily,
@@ -18,7 +17,9 @@ from surestep.optimizers.muon import (
     muon_rule,
     refuse_flattening,
 )
-from surestep.optimizers.options import Backend, Group, Options, WeightRounding, checked_bits
+from surestep.groups.guests import Row
+from surestep.groups.options import Group, Options, checked_bits
+from surestep.models import routing
 from surestep.rules import muon
 from surestep.rules.declarations import ElementwiseRule
 
@@ -58,6 +59,7 @@ class MuonAdamW(MuonFamily):
     _rule_type = muon.AdamBesideMuon
     _takes_model = True
 
+    @spelled_out
     def __init__(
         self,
         params: nn.Module | Params | None = None,
@@ -74,13 +76,7 @@ class MuonAdamW(MuonFamily):
         model: nn.Module | None = None,
         embedding_bits: int | None = None,
         overrides: Mapping[str, str | Mapping[str, Any]] | None = None,
-        state_bits: int | None = None,
-        weight_rounding: WeightRounding = "stochastic",
-        seed: int = 0,
-        backend: Backend = "auto",
-        max_grad_norm: float | Tensor | None = None,
-        grad_norm_group: NormGroup = None,
-        compact_checkpoints: bool = False,
+        **keywords: Unpack[Keywords],
     ) -> None:
         defaults = {
             "algorithm": "adamw",
@@ -94,16 +90,18 @@ class MuonAdamW(MuonFamily):
             "ns_steps": ns_steps,
             "adjust_lr_fn": adjust_lr_fn,
         }
-        options = MuonOptions(backend, state_bits, weight_rounding, seed, compact_checkpoints)
         if isinstance(params, nn.Module):
             params, model = None, params
         if params is None and model is None:
             raise TypeError("MuonAdamW needs a model, or its parameters.")
         if isinstance(model, nn.Module):
             refuse_flattening(model.parameters())
-        keys, bits = defaults.keys() | options.names() - {"guests"}, checked_bits(embedding_bits)
+        keys, bits = (
+            defaults.keys() | MuonOptions.names() - {"guests"},
+            checked_bits(embedding_bits),
+        )
         groups = routing.groups(params, model, overrides or {}, keys, bits)
-        super().__init__(groups, defaults, options, max_grad_norm, grad_norm_group)
+        super().__init__(groups, defaults, **keywords)
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. It is AdamW's, unless its `algorithm` or `use_muon` says otherwise."""

@@ -1,13 +1,14 @@
 """SGD. The update rule itself is in `rules/sgd.py`."""
 
 from torch import Tensor
+from typing_extensions import Unpack
 
-from surestep.optimizers import foreign
-from surestep.optimizers.base import Params
-from surestep.optimizers.clipping import NormGroup
-from surestep.optimizers.config import clean, flag
-from surestep.optimizers.elementwise import ElementwiseOptimizer
-from surestep.optimizers.options import Backend, Group, Options, WeightRounding
+from surestep.checkpoint import foreign
+from surestep.core.elementwise import ElementwiseOptimizer
+from surestep.core.grouped import Params
+from surestep.core.keywords import Keywords, spelled_out
+from surestep.groups.config import clean, flag
+from surestep.groups.options import Group
 from surestep.rules import sgd
 
 
@@ -43,6 +44,7 @@ class SGD(ElementwiseOptimizer):
     _rule_type = sgd.SGD
     _doctor_variants = ({"nesterov": True}, {"momentum": 0})
 
+    @spelled_out
     def __init__(
         self,
         params: Params,
@@ -56,13 +58,7 @@ class SGD(ElementwiseOptimizer):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        state_bits: int | None = None,
-        weight_rounding: WeightRounding = "stochastic",
-        seed: int = 0,
-        backend: Backend = "auto",
-        max_grad_norm: float | Tensor | None = None,
-        grad_norm_group: NormGroup = None,
-        compact_checkpoints: bool = False,
+        **keywords: Unpack[Keywords],
     ) -> None:
         defaults = {
             "lr": lr,
@@ -75,8 +71,7 @@ class SGD(ElementwiseOptimizer):
             "differentiable": differentiable,
             "fused": fused,
         }
-        options = Options(backend, state_bits, weight_rounding, seed, compact_checkpoints)
-        super().__init__(params, defaults, options, max_grad_norm, grad_norm_group)
+        super().__init__(params, defaults, **keywords)
         given = self.defaults
         if given["nesterov"] and (given["momentum"] == 0 or given["dampening"] != 0):
             raise ValueError(

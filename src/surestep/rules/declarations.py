@@ -77,6 +77,13 @@ class Rule:
     """An update rule. The fields of a subclass are its flags, and a kernel is compiled for each."""
 
     hyperparameters: ClassVar[Sequence[Hyperparameter]]
+    scratch: ClassVar[str | None] = None
+    """The operand, "weight" or "grad", that is scratch which it shares with another kernel."""
+
+    @property
+    def kernels(self) -> tuple["Rule", ...]:
+        """The rules for which kernels are compiled, in the order in which they run."""
+        return (self,)
 
     @classmethod
     def columns(cls) -> dict[str, int]:

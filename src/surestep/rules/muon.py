@@ -1,8 +1,8 @@
 """Muon (Jordan et al., 2024), with the options of torch.optim.Muon.
 
-A step has three stages: `Momentum` gives each matrix a direction, a Newton-Schulz iteration makes
+A step has three parts: `Momentum` gives each matrix a direction, a Newton-Schulz iteration makes
 that nearly orthogonal, and `Descent` applies it. The two rules run on the fused kernels, and the
-iteration is in `planning/matrices`.
+iteration is in `step/matrices`.
 """
 
 import math
@@ -45,6 +45,7 @@ class Momentum(ElementwiseRule):
     hyperparameters = _HYPERPARAMETERS
     state = (_BUFFER,)
     counts_steps = False
+    scratch = "weight"
 
     def update(self, w: Expr, g: Expr, s: State, h: Values, t: Expr) -> tuple[Expr, Sequence[Expr]]:
         b = h.momentum * s.momentum_buffer + (1 - h.momentum) * g
@@ -58,6 +59,7 @@ class Descent(ElementwiseRule):
     hyperparameters = _HYPERPARAMETERS
     state = ()
     scales_gradient = False
+    scratch = "grad"
 
     def update(self, w: Expr, g: Expr, s: State, h: Values, t: Expr) -> tuple[Expr, Sequence[Expr]]:
         return (1 - h.lr * h.weight_decay) * w - h.lr * g, []
@@ -80,6 +82,10 @@ class Muon(Momentum):
     adjust_lr_fn: str
     matrices: str | None
     split_rows: tuple[int, ...] | None
+
+    @property
+    def kernels(self) -> tuple[ElementwiseRule, ...]:
+        return Momentum(self.nesterov), Descent()
 
     @property
     def row_dim(self) -> int:

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -111,6 +111,12 @@ class Format(ABC):
     def records_order(self) -> bool:
         """Whether some tensor is flat, so that its strides do not tell the order of elements."""
         return not all(b.shaped or key in self.coded_keys for key, b in self.homes.items())
+
+    def part_for(self, rule: Any, writes_weight: bool) -> "Format":
+        """Return the format of what one of a rule's several kernels uses."""
+        assert isinstance(self, SlotFormat)
+        bits = self.bits if rule.slots else max(self.bits, 32)
+        return _slot_format(self.compensated and writes_weight, self.is_complex, bits, rule.slots)
 
     def count(self, layout: Layout) -> int:
         """Return how many real numbers a weight of this layout holds."""

@@ -118,10 +118,7 @@ class Keeper(ABC):
         return Layout.of(weight)
 
     def upgraded(self, entry: Entry, shape: Dims) -> Entry:
-        """Return an entry with the stored bytes of other forms as tensors that can be read.
-
-        Those forms are the compact one, and the live one of an earlier release.
-        """
+        """Return an entry with the stored bytes of its saved form as tensors that can be read."""
         value = entry.get(RESIDUAL)
         if isinstance(value, Tensor) and value.dtype == torch.int8:
             check_readable(RESIDUAL, value)
@@ -130,7 +127,7 @@ class Keeper(ABC):
         return entry
 
     def normalised(self, entry: Entry, form: Format, shape: Dims) -> Entry:
-        """Return an entry that an earlier release or another library wrote, in today's terms."""
+        """Return an entry in any saved form, also another library's, in our terms."""
         return self.upgraded(entry, shape)
 
     def has_edits(self, entry: Entry, form: Format) -> bool:

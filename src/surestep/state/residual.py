@@ -1,5 +1,7 @@
 """Add a compensated weight's residual to it, for export or after a cast to a wider dtype."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -25,9 +27,33 @@ def counted_dtype(entry: Entry, weight: Tensor) -> torch.dtype | None:
     return getattr(entry[RESIDUAL], _MARK, weight.dtype if weight.dtype in HALF_DTYPES else None)
 
 
-def is_outgrown(entry: Entry, weight: Tensor) -> bool:
-    """Say whether the entry has a residual, and the weight is wide enough to hold it."""
-    return RESIDUAL in entry and weight.dtype in (torch.float32, torch.float64)
+def hand_over(weight: Tensor, entry: Entry) -> None:
+    """Add an entry's residual to a weight that has become wide enough to hold it."""
+    is_outgrown = RESIDUAL in entry and weight.dtype in (torch.float32, torch.float64)
+    if is_outgrown and (dtype := counted_dtype(entry, weight)):
+        add_to(weight, entry, dtype)
+
+
+def warn_if_lost(entry: Entry, weight: Tensor) -> None:
+    """Warn if a weight has been cast, and its residual cannot be carried over."""
+    if RESIDUAL not in entry or (counted := counted_dtype(entry, weight)) == weight.dtype:
+        return
+    if counted is None:
+        reason = (
+            "it does not record whether they were bf16 or fp16. To keep it, load the checkpoint "
+            "into the 16-bit model and then cast that. If the weights came from "
+            "surestep.fp32_state_dict(), they hold it already"
+        )
+    elif weight.dtype in HALF_DTYPES:
+        reason = f"it is {counted}'s. To keep what fits, cast from surestep.fp32_state_dict()"
+    else:
+        return
+    if entry[RESIDUAL].any():
+        warnings.warn(
+            f"The compensation of 16-bit weights is dropped, since they are now {weight.dtype} and "
+            f"{reason}.",
+            stacklevel=2,
+        )
 
 
 def add_to(wide: Tensor, entry: Entry, dtype: torch.dtype) -> None:

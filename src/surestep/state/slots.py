@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surestep.rules.declarations import ElementwiseRule
 from surestep.rules.tracing import LARGEST_ROOT
-from surestep.state import compact, raw_codes
+from surestep.state import compact
 from surestep.state.coded import CodedTensor, Store
 from surestep.state.encoding import Converter, Encoding, chunks
 from surestep.state.formats import Buffer, Format, SlotFormat
@@ -64,7 +64,7 @@ class SlotKeeper(Keeper):
         return keys if self._rule.counts_steps else [key for key in keys if key != "step"]
 
     def upgraded(self, entry: Entry, shape: Dims) -> Entry:
-        entry = raw_codes.wrapped(super().upgraded(entry, shape), self._rule.state, shape)
+        entry = super().upgraded(entry, shape)
         unpacked = {
             key: compact.unpack(key, value, slot.signed, shape)
             for key, slot in self._slots.items()

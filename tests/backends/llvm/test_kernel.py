@@ -13,7 +13,7 @@ from surestep.backends.llvm import compiler, driver, kernel, threads
 from tests.support import (
     ROOT,
     assert_identical,
-    last_selection,
+    last_passes,
     run_python,
     snapshot,
     train,
@@ -54,8 +54,8 @@ def test_the_thread_pool_gives_the_same_bits_as_openmp(setup, monkeypatch, set_t
 def test_the_kernels_are_vectorised(setup):
     optimizer = setup.build(setup.params(shapes=[(4096,)]))
     train(optimizer, steps=1)
-    [batch] = last_selection(optimizer).batches
-    assembly = batch.route.choice.kernel.compiled.assembly()
+    [only] = last_passes(optimizer)
+    assembly = only.members[0].routes[0].choice.kernel.compiled.assembly()
     divides = setup.optimizer not in (surestep.Lion, surestep.SGD)
     for instruction in ("vsqrtps", "vdivps", "vmulps") if divides else ("vmulps",):
         assert re.search(rf"{instruction}.*%[yz]mm", assembly)

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks import instructions, no_gpu
 from surestep.rules.adam import Adam
-from surestep.rules.conversion import Decode, Encode
+from surestep.rules.copying import Decode, Encode
 from surestep.rules.lion import Lion
 from surestep.rules.muon import Descent, Momentum
 from surestep.rules.sgd import SGD

@@ -11,9 +11,9 @@ import torch
 from torch.nn import Parameter
 
 import surestep
-from surestep.optimizers import buckets
-from surestep.planning.planner import Planner
-from tests.optimizers.test_in_backward import past_the_trial
+from surestep.backward import buckets
+from surestep.step.planner import Planner
+from tests.backward.test_in_backward import past_the_trial
 from tests.support import (
     BF16,
     LLVM,

@@ -11,9 +11,9 @@ from torch.nn import Parameter
 
 import surestep
 from surestep import backends
+from surestep.backends import devices
 from surestep.backends.contract import Hyper, Span
-from surestep.planning import capture
-from tests.optimizers.test_in_backward import past_the_trial
+from tests.backward.test_in_backward import past_the_trial
 from tests.support import FP32, INTERPRETER, TARGETS, refused, set_gradients, train, variant
 
 if INTERPRETER not in TARGETS:
@@ -223,6 +223,6 @@ def test_a_capture_that_would_replay_wrongly_is_refused(monkeypatch, backend, st
     optimizer = surestep.Adam([Parameter(torch.ones(5))], backend=backend)
     train(optimizer, steps=steps)
     set_gradients(optimizer, 0)
-    monkeypatch.setattr(capture, "is_active", lambda: True)
+    monkeypatch.setattr(devices, "is_capturing", lambda: True)
     with refused(optimizer, RuntimeError, message):
         optimizer.step()

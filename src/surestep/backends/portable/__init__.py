@@ -11,7 +11,7 @@ from surestep.backends.portable.driver import SpanTable, Work
 from surestep.rules.declarations import GRAD_SCALE
 from surestep.state import counter
 
-__all__ = ["SpanTable", "Step", "scratch_bytes"]
+__all__ = ["SpanTable", "Update", "scratch_bytes"]
 
 
 def _module(variant: Variant) -> Any:
@@ -19,13 +19,13 @@ def _module(variant: Variant) -> Any:
 
 
 def scratch_bytes(variant: Variant) -> float:
-    """Return the most memory that `Step.update` holds for each element, with its arrays."""
+    """Return the most memory that `Update.apply` holds for each element, with its arrays."""
     block = variant.format.block
     arrays = sum(stream.nbytes(block, block) for stream in variant.streams.values()) / block
     return arrays + max(float(_module(variant).temporary_bytes(variant)), 2 * arrays)
 
 
-class Step:
+class Update:
     """One step of some parameters. What is the same for all of one's elements is computed once."""
 
     def __init__(self, variant: Variant, hyper: Tensor, counters: Tensor, may_skip: bool) -> None:
@@ -42,7 +42,7 @@ class Step:
     def _unless_skipped(self, new: Tensor, old: Tensor) -> Tensor:
         return new if self._skips is None else torch.where(self._skips, old, new.view_as(old))
 
-    def update(self, spans: SpanTable, arrays: dict[str, Tensor]) -> dict[str, Tensor]:
+    def apply(self, spans: SpanTable, arrays: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return the new weights and state of spans that lie one after another.
 
         `arrays` has a matrix with one block a row for "weight", "grad" and each of the format's

@@ -19,7 +19,7 @@ class SpanTable:
     """Spans on their device. Making it may wait for the device, and using it never does."""
 
     def __init__(
-        self, form: Format, spans: list[Span], rows: Sequence[int], device: torch.device
+        self, form: Format, spans: Sequence[Span], rows: Sequence[int], device: torch.device
     ) -> None:
         """`rows` has each span's parameter, as its index among those of the step."""
         lengths, _, keys, noise_blocks, _ = table_of(spans).T

@@ -1,0 +1,1 @@
+"""Saving and loading, other libraries' checkpoints, and migrations of earlier releases'."""

@@ -1,0 +1,1 @@
+"""The optimizers' base classes. Start at `optimizer.py`."""

@@ -1,0 +1,1 @@
+"""Parameter groups: their options, their hyperparameters, and values from configs."""

@@ -1,0 +1,74 @@
+"""Frozen parameters, which may be unfrozen later, without any more groups for them.
+
+A group of frozen parameters alone would break DeepSpeed, and the saved state of schedulers, which
+has an item for each group. So they are listed in another group as its guests. They follow its
+learning rate, and keep their own decay, format and algorithm.
+"""
+
+from itertools import compress
+from typing import Any, NamedTuple
+
+from surestep.groups.options import Group, Guests, Options, ParamList
+
+_MEMBER_KEYS = ("params", "param_names")
+
+
+def _settings(group: Group) -> Group:
+    return {key: value for key, value in group.items() if key not in _MEMBER_KEYS}
+
+
+def lodged(groups: list[Group]) -> list[Group]:
+    """Return named groups, with each that has only frozen parameters moved into another."""
+    # An lr of its own needs a group of its own, for a scheduler to see it.
+    movable = [group for group in groups if "lr" not in group]
+    frozen = [g for g in movable if not any(param.requires_grad for param in g["params"])]
+    host = next((group for group in movable if not any(group is g for g in frozen)), None)
+    if host is None or not frozen:
+        return groups
+    parties = tuple(
+        (tuple(g["param_names"]), tuple(_settings(g).items()), tuple(_settings(host).keys() - g))
+        for g in frozen
+    )
+    for key in _MEMBER_KEYS:
+        host[key] = [each for group in (host, *frozen) for each in group[key]]
+    host["params"] = ParamList.of(host["params"], {"guests": parties})
+    return [group for group in groups if not any(group is g for g in frozen)]
+
+
+class Row(NamedTuple):
+    """Parameters that share all their settings: a group, or its guests."""
+
+    group: Group
+    options: Options
+    host: int
+    """The index of the group that lists them."""
+
+
+def rows(
+    groups: list[Group], settings: list[Options], defaults: Group, usual: Options
+) -> list[Row]:
+    """Return each group less its guests, and after them the guests."""
+    found = list(map(Row, groups, settings, range(len(groups))))
+    for group, options, index in [row for row in found if row.options.guests]:
+        names = group.get("param_names", ())
+        if len(names) == len(group["params"]):
+            own = set(names)
+            for party in options.guests:
+                own.difference_update(party[0])
+                found.append(Row(*_party(group, options, party, defaults, usual), index))
+            found[index] = Row(group | _members(group, own), options, index)
+    return found
+
+
+def _members(group: Group, names: set[str]) -> Group:
+    chosen = list(map(names.__contains__, group["param_names"]))
+    return {key: list(compress(group[key], chosen)) for key in _MEMBER_KEYS}
+
+
+def _party(
+    host: Group, options: Options, party: Guests, defaults: Group, usual: Options
+) -> tuple[Group, Options]:
+    names, own, as_usual = party
+    known: dict[str, Any] = vars(usual) | defaults
+    settings = {key: known[key] for key in as_usual if key in known} | dict(own)
+    return host | settings | _members(host, set(names)), options.with_overrides(settings)

@@ -1,0 +1,1 @@
+"""What reads an `nn.Module`: parameter groups, and the routing between Muon and AdamW."""

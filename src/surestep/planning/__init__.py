@@ -1,1 +1,0 @@
-"""From parameters to kernel launches: local shards, checks, batches and staging."""

@@ -1,0 +1,1 @@
+"""DTensors and other wrappers: local parts, where they lie, and moving them between ranks."""

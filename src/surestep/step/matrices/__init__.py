@@ -1,0 +1,1 @@
+"""The passes of Muon, whose iteration needs whole matrices."""

@@ -1,0 +1,1 @@
+"""Functions around an optimizer: its report, the export of weights, and trainers."""

@@ -1,0 +1,63 @@
+"""The checkpoints that each release saved, in `tests/data`, still load and resume."""
+
+import pytest
+import torch
+from torch.nn import Parameter
+
+import surestep
+from surestep.checkpoint.saving import without_guard
+from tests.data.make_checkpoints import FOLDER, FORMATS, write_missing
+from tests.support import all_params, assert_identical
+
+PATHS = sorted(FOLDER.glob("*/*.pt"))
+
+
+@pytest.fixture(params=PATHS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def record(request):
+    return torch.load(request.param, weights_only=True)
+
+
+def resumed(record, target):
+    params = [Parameter(weight.to(target.device, copy=True)) for weight in record["weights"]]
+    kind = getattr(surestep, record["optimizer"])
+    optimizer = kind(params, backend=target.backend, **record["options"])
+    optimizer.load_state_dict(record["state_dict"])
+    return optimizer
+
+
+def test_it_loads_whole(record, fast_target):
+    saved, again = record["state_dict"], resumed(record, fast_target).state_dict()
+    assert_identical(again["state"], saved["state"])
+    for group, saved_group in zip(again["param_groups"], saved["param_groups"], strict=True):
+        assert {key: without_guard(group)[key] for key in saved_group} == without_guard(saved_group)
+
+
+def test_the_next_step_gives_the_recorded_weights(record, fast_target):
+    """Wide weights are within 8 roundings. 16-bit ones are within a place, whatever the noise."""
+    if record["optimizer"] == "Muon" and fast_target.device != "cpu":
+        pytest.skip("a GPU's products are in 16 bits")
+    optimizer = resumed(record, fast_target)
+    params = all_params(optimizer)
+    for param, gradient in zip(params, record["next_gradients"], strict=True):
+        param.grad = gradient.to(param.device)
+    optimizer.step()
+    for param, expected in zip(params, record["next_weights"], strict=True):
+        actual = param.detach().cpu()
+        tolerance = torch.finfo(expected.dtype).eps * (1 if expected.element_size() == 2 else 8)
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=0)
+        # Compensated weights round to nearest, so a misread residual would move many by a place.
+        if record["options"].get("weight_rounding") == "compensated":
+            assert (actual != expected).sum() <= max(1, 0.01 * expected.numel())
+
+
+def test_each_format_has_a_small_checkpoint():
+    assert {path.stem for path in PATHS} >= FORMATS.keys()
+    assert max(path.stat().st_size for path in PATHS) < 100_000
+
+
+def test_the_script_adds_missing_checkpoints_and_overwrites_none(tmp_path):
+    kept = tmp_path / "adam-32.pt"
+    kept.write_bytes(b"an earlier file")
+    assert {path.stem for path in write_missing(tmp_path)} == FORMATS.keys() - {kept.stem}
+    assert write_missing(tmp_path) == []
+    assert kept.read_bytes() == b"an earlier file"
