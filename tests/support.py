@@ -281,6 +281,11 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
 
 
+def by_value(state):
+    """Return saved state with MicroAdam's indices, whose dtype is no part of them, as int64."""
+    return {i: e | {k: e[k].long() for k in e.keys() & {"indices"}} for i, e in state.items()}
+
+
 def assert_follows(optimizer, reference):
     """Assert that the weights are those of torch's loop, to the rounding of a few fp32 steps."""
     for ours, theirs in zip(all_params(optimizer), all_params(reference), strict=True):

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import surestep
+from surestep.backends import devices
 from surestep.backward import buckets
 from surestep.backward.spent import SpentGradient
 from surestep.step.passes import Direct
@@ -168,7 +169,7 @@ def test_a_bucket_is_applied_on_the_stream_of_its_gradients(monkeypatch):
         events.append(f"{len(optimizer.state)} updated")
 
     monkeypatch.setattr(
-        buckets, "current_stream", lambda _: Stream(current.pop() if current else "main")
+        devices, "current_stream", lambda _: Stream(current.pop() if current else "main")
     )
     monkeypatch.setattr(torch.cuda, "stream", switch)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, s: recorded.append(s.name))

@@ -7,7 +7,7 @@ from torch.nn import Parameter
 import surestep
 from surestep.checkpoint.saving import without_guard
 from tests.data.make_checkpoints import FOLDER, FORMATS, write_missing
-from tests.support import all_params, assert_identical
+from tests.support import all_params, assert_identical, by_value
 
 PATHS = sorted(FOLDER.glob("*/*.pt"))
 
@@ -27,7 +27,7 @@ def resumed(record, target):
 
 def test_it_loads_whole(record, fast_target):
     saved, again = record["state_dict"], resumed(record, fast_target).state_dict()
-    assert_identical(again["state"], saved["state"])
+    assert_identical(by_value(again["state"]), by_value(saved["state"]))
     for group, saved_group in zip(again["param_groups"], saved["param_groups"], strict=True):
         assert {key: without_guard(group)[key] for key in saved_group} == without_guard(saved_group)
 

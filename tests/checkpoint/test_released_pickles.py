@@ -9,7 +9,7 @@ import surestep
 from surestep.checkpoint.saving import without_guard
 from tests.data.make_checkpoints import FORMATS
 from tests.data.make_pickles import FOLDER
-from tests.support import all_params, assert_identical
+from tests.support import all_params, assert_identical, by_value
 
 PATHS = sorted(FOLDER.glob("*/*.pickle"))
 
@@ -22,7 +22,7 @@ def record(request):
 def test_it_has_its_state_and_its_options(record):
     optimizer = record["optimizer"]
     now, then = optimizer.state_dict(), record["state_dict"]
-    assert_identical(now["state"], then["state"])
+    assert_identical(by_value(now["state"]), by_value(then["state"]))
     assert_identical(*([*map(without_guard, each["param_groups"])] for each in (now, then)))
     rows = surestep.describe(optimizer).parameters
     assert [(row.format, row.backend) for row in rows] == [

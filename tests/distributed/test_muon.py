@@ -11,6 +11,8 @@ from torch import distributed
 from torch.nn import Parameter
 
 import surestep
+from surestep.backends.contract import Hyper
+from surestep.rules.declarations import GRAD_SCALE
 from surestep.rules.muon import Iteration, Muon
 from surestep.sharding import shards
 from surestep.sharding.boxes import pieces
@@ -196,6 +198,34 @@ def miss_gradients(clip):
 @pytest.mark.parametrize("clip", [None, 1.0])
 def test_a_missing_gradient_on_any_rank_hangs_none(ranks, clip):
     ranks(3, miss_gradients, clip)
+
+
+def skip_unawares():
+    """Rank 1 acts as a GPU does in a steady step, and leaves the skipping to its kernels."""
+    mesh, is_gpu = mesh_of(2), distributed.get_rank() == 1
+    params = [Parameter(spread(torch.ones(6, 8), mesh, (0,))) for _ in range(2)]
+    optimizer = surestep.Muon(params, max_grad_norm=1.0, backend="portable")
+    set_gradients(params, 0)
+    optimizer.step()
+    before = local_state(optimizer)
+    shards.local(params[0].grad)[0] = math.nan
+
+    def scaled(hyper, scale):
+        return Hyper(hyper.values, {(0, GRAD_SCALE): scale})
+
+    if is_gpu:
+        optimizer._planner._plans[0].uses_cpu = False
+    scale = optimizer._clipper.scale
+    unread = type("Unread", (torch.Tensor,), {"is_cpu": not is_gpu})
+    optimizer._clipper.scale = lambda *given: scale(*given).as_subclass(unread)
+    with mock.patch.object(Hyper, "scaled", lambda h, x: scaled(h, torch.tensor(x.item()))):
+        optimizer.step()
+    assert_identical(local_state(optimizer), before)
+    assert all(whole(param).isfinite().all() for param in params)
+
+
+def test_a_rank_that_knows_of_a_skip_exchanges_matrices_with_one_that_does_not(ranks):
+    ranks(2, skip_unawares)
 
 
 def build(wrapper, dtype=FP32, **options):

@@ -214,3 +214,53 @@ def test_an_unfrozen_layer_may_be_given_groups_of_its_own():
     assert (model[1].bias - new_model()[1].bias).abs().tolist() == pytest.approx(
         [0.5] * 64, rel=1e-3
     )
+
+
+def test_a_frozen_norm_keeps_its_decay_when_the_names_are_deleted():
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.LayerNorm(4).requires_grad_(False))
+    groups = surestep.param_groups(model, 0.5)
+    del groups[0]["param_names"]
+    optimizer = surestep.AdamW(groups, lr=0.5)
+    before = model[0].weight.detach().clone()
+    for param in model.requires_grad_().parameters():
+        param.grad = torch.zeros_like(param)
+    optimizer.step()
+    assert model[1].weight.tolist() == [1] * 4
+    torch.testing.assert_close(model[0].weight, 0.75 * before)
+
+
+def test_frozen_parameters_may_be_left_out_for_a_callback_to_add():
+    model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4))
+    groups = surestep.param_groups(model, frozen=False)
+    assert [group["param_names"] for group in groups] == [["1.weight"], ["1.bias"]]
+
+
+def test_a_new_group_around_an_old_list_of_parameters_has_the_new_optimizers_format():
+    old = surestep.AdamW([{"params": [nn.Parameter(torch.ones(64, 64))], "state_bits": 4}])
+    [group] = old.param_groups
+    copied, new = (
+        surestep.AdamW([g], state_bits=32) for g in ({**group}, {"params": group["params"]})
+    )
+    formats = [surestep.describe(each).parameters[0].format for each in (copied, new)]
+    assert formats == ["4-bit", "fp32"]
+
+
+def test_a_group_that_names_its_rule_is_not_split():
+    hidden, head = nn.Linear(4, 4, bias=False), nn.Linear(4, 4)
+    groups = [{"params": m.parameters(), "use_muon": m is hidden} for m in (hidden, head)]
+    assert list(map(id, surestep.MuonAdamW(groups).param_groups)) == list(map(id, groups))
+
+
+def test_two_saved_groups_that_are_one_here_resume_with_their_own_decay():
+    def build(*decays):
+        named = [(name, nn.Parameter(torch.ones(3))) for name in "ab"]
+        parts = [named] if len(decays) == 1 else [named[:1], named[1:]]
+        return surestep.AdamW(
+            {"params": [p for _, p in part], "param_names": [n for n, _ in part], "weight_decay": d}
+            for part, d in zip(parts, decays)
+        )
+
+    train(saved := build(0.5, 0.0))
+    with pytest.warns(UserWarning, match="a scheduler that exists already cannot follow"):
+        (resumed := build(0.0)).load_state_dict(saved.state_dict())
+    assert [group["weight_decay"] for group in resumed.param_groups] == [0.5, 0.0]

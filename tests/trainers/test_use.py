@@ -216,3 +216,45 @@ def test_the_recipes_for_diffusion_models(build):
         build(unet.parameters()),
         lambda m: m(torch.ones(1, 3, 4, 4), 1).sample.square().mean(),
     )
+
+
+def trainer_of(kind, **arguments):
+    args = pytest.importorskip("transformers").TrainingArguments(**ARGUMENTS)
+    rows = [{"input_ids": row, "labels": row} for row in TOKENS.reshape(-1, TOKENS.shape[-1])[:8]]
+    return kind(new_model(), args, train_dataset=rows, **arguments)
+
+
+@pytest.mark.parametrize("kind", [surestep.AdamW, surestep.MuonAdamW])
+def test_what_a_subclass_sets_stays_even_if_it_is_torchs_default(kind):
+    class Tuned(pytest.importorskip("transformers").Trainer):
+        def create_optimizer(self, model=None):
+            head, *body = self.model.parameters()
+            groups = [{"params": [head]}, {"params": body, "lr": 1e-5, "weight_decay": 0.3}]
+            self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.2)
+
+    groups = surestep.use(trainer_of(Tuned), kind).create_optimizer().param_groups
+    found = {(group["lr"], group["weight_decay"], group["betas"]) for group in groups}
+    assert found == {(1e-3, 0.2, (0.9, 0.95)), (1e-5, 0.3, (0.9, 0.95))}
+
+
+def test_a_trainer_that_builds_an_optimizer_in_another_way_is_refused():
+    trainer = surestep.use(trainer_of(pytest.importorskip("transformers").Trainer))
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
+    with pytest.raises(RuntimeError, match=r"use\(\) has no effect"):
+        trainer.train()
+
+
+def test_groups_that_were_edited_before_adapters_came_are_not_rebuilt_in_silence():
+    def edited(args, model):
+        groups = surestep.param_groups(model)
+        groups[0]["weight_decay"] = 0.3
+        return surestep.for_trainer(args, params=groups)
+
+    with pytest.raises(ValueError, match="before adapters were added"):
+        with_lora("SFT", optimizer_cls_and_kwargs=edited).create_optimizer()
+
+
+def test_for_trainer_takes_groups_as_transformers_4_passes_them():
+    args, model = pytest.importorskip("transformers").TrainingArguments(**ARGUMENTS), new_model()
+    make, keywords = surestep.for_trainer(args, params=surestep.param_groups(model))
+    assert type(make(keywords.pop("params"), **keywords)) is surestep.AdamW

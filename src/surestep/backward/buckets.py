@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from surestep._torch_private import norms
-from surestep.backends.devices import current_stream
+from surestep.backends import devices
 from surestep.backward.spent import Receipt, SpentGradient, receipt_of
 from surestep.sharding import shards
 
@@ -149,7 +149,7 @@ class Bucket:
     def on_its_stream(self) -> Iterator[None]:
         """Run after the work that makes the gradients, and before the caller's next work."""
         device = getattr(self.stream, "device", None)
-        if device is None or (caller := current_stream(device)) == self.stream:
+        if device is None or (caller := devices.current_stream(device)) == self.stream:
             yield
             return
         with getattr(torch, device.type).stream(self.stream):

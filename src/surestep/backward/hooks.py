@@ -142,6 +142,7 @@ class Hooks:
     def after_zero_grad(self) -> None:
         if self._round is not None:
             self._drop(self._round)
+        self.release_signals()  # To stand in front of any handler that has been set since.
 
     def abandon_step(self) -> None:
         this, self._round, self._awaited_pass = self._round, None, None

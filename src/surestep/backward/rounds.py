@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from surestep._torch_private import backward_pass, norms, version
+from surestep.backends import devices
 from surestep.backends.contract import Hyper
-from surestep.backends.devices import current_stream
 from surestep.backward import buckets
 from surestep.backward.buckets import Bucket, Taken
 from surestep.backward.spent import Ledger, Receipt
@@ -86,7 +86,7 @@ class Round:
             checks.require_sound(label, *map(subclasses.unwrapped, (shards.local(param), part)))
         shards.wait_for_offload(param)
         self._marks = None
-        lane = part.device, current_stream(part.device)
+        lane = part.device, devices.current_stream(part.device)
         if (bucket := self._filling.get(lane)) is None:
             bucket = self._filling[lane] = Bucket(*lane)
         self.taken[id(param)] = bucket.take(param, grad, Receipt(label, self.ledger, part))

@@ -11,6 +11,7 @@ from surestep.checkpoint import matching
 from surestep.checkpoint.matching import Listed
 from surestep.groups.options import Group, Options
 
+_TOLD = ("lr", "weight_decay", "betas")
 _Match = tuple[Listed, Listed | None]
 """A live parameter, and its entry in the checkpoint."""
 
@@ -77,17 +78,19 @@ def _regrouped(
         if s not in models and g not in models.values():
             models[s] = g
     absent = [match for match in matches if match[1] is None]
-    # Two saved groups for one here differed in some option, which the checkpoint may not tell.
-    is_merged = any(s not in models for s, _ in shared)
+    # Saved groups that are alike in all that they tell must have differed in some option.
+    sources = {s: g for (s, g), _ in reversed(shared.most_common())} | models
+    told = {(g, repr([saved[s].get(key) for key in _TOLD])) for s, g in sources.items()}
+    is_merged, models = len(told) < len(sources), sources
     if is_merged or not all(own) or any(ours.group not in models.values() for ours, _ in absent):
         raise ValueError(
             f"its {len(saved)} parameter groups do not correspond to the optimizer's {len(live)}. "
             "Build the groups, or pass the overrides, as the saved run did."
         )
-    pairs, moved = [], []
+    pairs, moved, homes = [], [], {g: s for s, g in models.items()}
     for s, model in enumerate(map(models.get, range(len(saved)))):
         moved += [str(theirs.name) for ours, theirs in own[s] if theirs and ours.group != model]
-        listed = own[s] + [match for match in absent if match[0].group == model]
+        listed = own[s] + [match for match in absent if homes[match[0].group] == s]
         params, source = (
             [m[0].value for m in listed],
             listed[0][0].group if model is None else model,

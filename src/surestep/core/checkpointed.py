@@ -22,6 +22,11 @@ from surestep.state.keeper import Entry
 from surestep.step import interrupts
 from surestep.step.live_state import warn_of_lost_sharing
 
+_SCHEDULERS = (
+    " Their number differs too, which a scheduler that exists already cannot follow. Build it "
+    "after this load, or build the saved run's groups, for MuonAdamW with overrides={'name': 'adamw'}."
+)
+
 
 class CheckpointedOptimizer(GroupedOptimizer):
     def _loaded_group(self, saved: Group, live: Group) -> Group:
@@ -90,7 +95,9 @@ class CheckpointedOptimizer(GroupedOptimizer):
             if moved:
                 warnings.warn(
                     f"This checkpoint has other parameter groups, with '{moved[0]}' for example in "
-                    "another. The optimizer takes its groups, so that the run goes on as it was.",
+                    "another. The optimizer takes its groups, so that the run goes on as it was."
+                    + _SCHEDULERS
+                    * (len(groups) != len(self.param_groups)),
                     stacklevel=2,
                 )
             for request in requests:

@@ -17,6 +17,11 @@ def _settings(group: Group) -> Group:
     return {key: value for key, value in group.items() if key not in _MEMBER_KEYS}
 
 
+def summary(groups: list[Group]) -> str:
+    """Return text that changes with any setting of these groups."""
+    return repr(list(map(_settings, groups)))
+
+
 def lodged(groups: list[Group]) -> list[Group]:
     """Return named groups, with each that has only frozen parameters moved into another."""
     # An lr of its own needs a group of its own, for a scheduler to see it.
@@ -25,12 +30,17 @@ def lodged(groups: list[Group]) -> list[Group]:
     host = next((group for group in movable if not any(group is g for g in frozen)), None)
     if host is None or not frozen:
         return groups
-    parties = tuple(
-        (tuple(g["param_names"]), tuple(_settings(g).items()), tuple(_settings(host).keys() - g))
-        for g in frozen
-    )
     for key in _MEMBER_KEYS:
         host[key] = [each for group in (host, *frozen) for each in group[key]]
+    parties = tuple(
+        (
+            tuple(g["param_names"]),
+            tuple(_settings(g).items()),
+            tuple(_settings(host).keys() - g),
+            tuple(host["param_names"]),
+        )
+        for g in frozen
+    )
     host["params"] = ParamList.of(host["params"], {"guests": parties})
     return [group for group in groups if not any(group is g for g in frozen)]
 
@@ -50,7 +60,8 @@ def rows(
     """Return each group less its guests, and after them the guests."""
     found = list(map(Row, groups, settings, range(len(groups))))
     for group, options, index in [row for row in found if row.options.guests]:
-        names = group.get("param_names", ())
+        names = group.get("param_names", options.guests[0][3])
+        group = group | {"param_names": names}
         if len(names) == len(group["params"]):
             own = set(names)
             for party in options.guests:
@@ -68,7 +79,7 @@ def _members(group: Group, names: set[str]) -> Group:
 def _party(
     host: Group, options: Options, party: Guests, defaults: Group, usual: Options
 ) -> tuple[Group, Options]:
-    names, own, as_usual = party
+    names, own, as_usual, _ = party
     known: dict[str, Any] = vars(usual) | defaults
     settings = {key: known[key] for key in as_usual if key in known} | dict(own)
     return host | settings | _members(host, set(names)), options.with_overrides(settings)

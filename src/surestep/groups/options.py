@@ -16,8 +16,9 @@ from surestep.groups import config
 Group = dict[str, Any]
 Backend = Literal["auto", "llvm", "triton", "portable"]
 WeightRounding = Literal["stochastic", "compensated", "nearest"]
-Guests = tuple[tuple[str, ...], tuple[tuple[str, Any], ...], tuple[str, ...]]
-"""Some parameters' names, their own settings, and the keys for which they take the optimizer's."""
+Guests = tuple[tuple[str, ...], tuple[tuple[str, Any], ...], tuple[str, ...], tuple[str, ...]]
+"""Some parameters' names, their own settings, the keys for which they take the optimizer's, and
+the names that their group was built with, in case its `param_names` are deleted."""
 
 _CHOICES = {
     "backend": backends.NAMES,
@@ -77,8 +78,10 @@ class ParamList(list[Any]):
     """
 
     options: Group
+    group_keys: frozenset[str] = frozenset()
+    """Those that its group had in an optimizer. A dict that lacks some is another group."""
     recipe: tuple[Any, ...] = ()
-    """The arguments with which `param_groups` made the group, apart from the model."""
+    """What `guests.summary` gave for the result of `param_groups`, and then its arguments."""
 
     @classmethod
     def of(cls, params: Iterable[Any], options: Group) -> "ParamList":

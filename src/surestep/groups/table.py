@@ -38,7 +38,10 @@ class GroupTable:
 
     def options_for(self, group: Group) -> Options:
         """Return a new group's options, with any that it had in another optimizer."""
-        return self.default.with_overrides(getattr(group["params"], "options", {}) | group)
+        carried = getattr(group["params"], "options", {})
+        if not group.keys() >= getattr(group["params"], "group_keys", set()):
+            carried = {key: carried[key] for key in carried.keys() & {*_SHAPES, "guests"}}
+        return self.default.with_overrides(carried | group)
 
     def warn_of_near_misses(self, groups: list[Group], defaults: Group) -> None:
         new = {key for group in groups for key in group} - self._seen_keys
@@ -53,6 +56,8 @@ class GroupTable:
         if not carried.items() <= getattr(group["params"], "options", {}).items():
             group["params"] = ParamList.of(group["params"], carried)
         options.remove_from(group)
+        if isinstance(group["params"], ParamList):
+            group["params"].group_keys = frozenset(group) - {"param_names"}
 
     def add(self, group: Group, options: Options) -> None:
         """Record a group, and take the options' keys out of it."""

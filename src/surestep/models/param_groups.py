@@ -31,7 +31,11 @@ _Uses = list[tuple[nn.Module, str]]
 
 
 def param_groups(
-    model: nn.Module, weight_decay: float | Tensor | None = None, embedding_bits: int | None = None
+    model: nn.Module,
+    weight_decay: float | Tensor | None = None,
+    embedding_bits: int | None = None,
+    *,
+    frozen: bool = True,
 ) -> list[Group]:
     """Return the model's parameters in groups, with no decay on biases and norms.
 
@@ -48,6 +52,7 @@ def param_groups(
         embedding_bits: The `state_bits` of embedding tables, and so of a head that is tied to
             one: 32, 16, 8 or 4. With None they are like any other weight, and the groups suit
             any optimizer.
+        frozen: With False, frozen parameters are left out, for a callback that adds them later.
 
     Example:
         >>> import torch, surestep
@@ -67,7 +72,7 @@ def param_groups(
 
     found: dict[tuple[bool, bool], Group] = {}
     for name, param in model.named_parameters():
-        if can_train(param):
+        if can_train(param) if frozen else param.requires_grad:
             is_table, is_exempt = kind = param in tables, param in exempt
             settings = {"weight_decay": 0.0} if is_exempt else decay
             group = found.setdefault(kind, settings | ({"state_bits": bits} if is_table else {}))
@@ -76,7 +81,7 @@ def param_groups(
             group.setdefault("param_names", []).append(name)
     groups = guests.lodged([found[kind] for kind in sorted(found)])
     groups[0]["params"] = ParamList.of(groups[0]["params"], {})
-    groups[0]["params"].recipe = weight_decay, bits
+    groups[0]["params"].recipe = guests.summary(groups), weight_decay, bits
     return groups
 
 

@@ -28,7 +28,7 @@ _NOT_HIDDEN = re.compile(
 )
 
 
-class _Route(NamedTuple):
+class _Default(NamedTuple):
     """What a parameter gets, unless its group or an override says otherwise."""
 
     names: list[str]
@@ -37,7 +37,7 @@ class _Route(NamedTuple):
     """The options that it needs if it goes to Muon."""
 
 
-def _by_structure(model: nn.Module, embedding_bits: int | None) -> dict[Tensor, _Route]:
+def _by_structure(model: nn.Module, embedding_bits: int | None) -> dict[Tensor, _Default]:
     check_model(model)
     exempt, hidden = exempt_from_decay(model), hidden_matrices(model)
     tables = embedding_weights(model) if embedding_bits else set()
@@ -45,7 +45,7 @@ def _by_structure(model: nn.Module, embedding_bits: int | None) -> dict[Tensor, 
     for name, param in model.named_parameters(remove_duplicate=False):
         if can_train(param):
             names[param].append(name)
-    routes: dict[Tensor, _Route] = {}
+    defaults: dict[Tensor, _Default] = {}
     for param, own in names.items():
         settings: Group = {
             "algorithm": "muon" if param in hidden and param not in exempt else "adamw"
@@ -53,18 +53,18 @@ def _by_structure(model: nn.Module, embedding_bits: int | None) -> dict[Tensor, 
         settings |= {"weight_decay": 0.0} if param in exempt else {}
         settings |= {"state_bits": embedding_bits} if param in tables else {}
         module = model.get_submodule(own[0].rpartition(".")[0])
-        routes[param] = _Route(own, settings, shape_options(param, module))
-    return routes
+        defaults[param] = _Default(own, settings, shape_options(param, module))
+    return defaults
 
 
-def _by_shape(param: Tensor, name: str | None, may_be_hidden: bool) -> _Route:
+def _by_shape(param: Tensor, name: str | None, may_be_hidden: bool) -> _Default:
     is_matrix = sum(size > 1 for size in param.shape) >= 2 and len(param) > 1
     is_hidden = is_matrix and may_be_hidden and not _NOT_HIDDEN.search(name or "")
     settings: Group = {"algorithm": "muon" if is_hidden and not param.is_complex() else "adamw"}
     settings |= {"weight_decay": 0.0} if param.dim() < 2 else {}
     is_stack = param.dim() == 3 and "expert" in (name or "")
     shape = {"matrices": "stacked" if is_stack else "flattened"} if param.dim() > 2 else {}
-    return _Route([name] if name else [], settings, shape)
+    return _Default([name] if name else [], settings, shape)
 
 
 def _matches(pattern: str, name: str) -> bool:
@@ -129,24 +129,26 @@ class _Sorter:
     def __init__(self, overrides: dict[str, Group]) -> None:
         self._overrides, self.unused = overrides, dict(overrides)
 
-    def _settings(self, param: Tensor, route: _Route, own: Group) -> Group:
-        settings = route.settings | own
+    def _settings(self, param: Tensor, default: _Default, own: Group) -> Group:
+        # A group that names its rule stays whole, with the decay that it has.
+        usual = {k: v for k, v in default.settings.items() if k != "weight_decay"}
+        settings = (usual if "algorithm" in own else default.settings) | own
         for pattern, options in self._overrides.items():
             # A module's name covers its bias too, which cannot go to Muon.
             fits = param.dim() > 1 or not _is_for_matrices(options)
-            if fits and any(_matches(pattern, name) for name in route.names):
+            if fits and any(_matches(pattern, name) for name in default.names):
                 settings |= options
                 self.unused.pop(pattern, None)
-        return route.shape | settings if settings["algorithm"] == "muon" else settings
+        return default.shape | settings if settings["algorithm"] == "muon" else settings
 
-    def split(self, group: Group, routes: Mapping[Tensor, _Route]) -> list[Group]:
+    def split(self, group: Group, defaults: Mapping[Tensor, _Default]) -> list[Group]:
         """Return a group for each kind of parameter, Muon's first. With one kind, it is `group`."""
         own = {key: value for key, value in group.items() if key not in ("params", "param_names")}
         own = getattr(group["params"], "options", {}) | own | config.cleaned(own, ["algorithm"])
         found: dict[str, Group] = {}
         kinds = []
         for param in group["params"]:
-            settings = self._settings(param, routes[param], own)
+            settings = self._settings(param, defaults[param], own)
             items = sorted(settings.items())
             kinds.append(repr([(k, id(v) if isinstance(v, Tensor) else v) for k, v in items]))
             found.setdefault(kinds[-1], settings | {"params": []})["params"].append(param)
@@ -171,10 +173,10 @@ def groups(
     embedding_bits: int | None,
 ) -> list[Group]:
     """Return the groups for `params`, or for all of `model`. An override may set `keys`."""
-    routes = {} if model is None else _by_structure(model, embedding_bits)
+    defaults = {} if model is None else _by_structure(model, embedding_bits)
     if params is None:
         given: list[Group] = [
-            {"params": [*routes], "param_names": [r.names[0] for r in routes.values()]}
+            {"params": [*defaults], "param_names": [r.names[0] for r in defaults.values()]}
         ]
     else:
         given = _given_groups(params)
@@ -183,27 +185,29 @@ def groups(
     guessed = set()
     for group in given:
         for param, name in named(group):
-            if param not in routes:
-                routes[param] = _by_shape(param, name, may_be_hidden=model is None)
+            if param not in defaults:
+                defaults[param] = _by_shape(param, name, may_be_hidden=model is None)
                 guessed |= set() if "algorithm" in group else {param}
 
     sorter = _Sorter(_checked(overrides, keys))
-    found = [part for group in given for part in sorter.split(group, routes)]
+    found = [part for group in given for part in sorter.split(group, defaults)]
     if sorter.unused:
         example = next(
-            (f"Their names are like {r.names[0]!r}" for r in routes.values() if r.names), ""
+            (f"Their names are like {r.names[0]!r}" for r in defaults.values() if r.names), ""
         )
         raise ValueError(
             f"The override for {next(iter(sorter.unused))!r} matches no parameter that it could "
             f"apply to. {example or 'They have no names: pass the model, or named parameters'}."
         )
     _report(
-        [p for g in found if g.get("algorithm") == "muon" for p in g["params"]], guessed, routes
+        [p for g in found if g.get("algorithm") == "muon" for p in g["params"]], guessed, defaults
     )
     return guests.lodged(found) if params is None else found
 
 
-def _report(matrices: list[Tensor], guessed: set[Tensor], routes: Mapping[Tensor, _Route]) -> None:
+def _report(
+    matrices: list[Tensor], guessed: set[Tensor], defaults: Mapping[Tensor, _Default]
+) -> None:
     if not matrices:
         warnings.warn(
             "MuonAdamW found no hidden matrix, so AdamW updates every parameter. Name those for "
@@ -212,7 +216,7 @@ def _report(matrices: list[Tensor], guessed: set[Tensor], routes: Mapping[Tensor
         )
     elif unsure := [param for param in matrices if param in guessed]:
         largest = max(unsure, key=Tensor.numel)
-        names = routes[largest].names
+        names = defaults[largest].names
         warnings.warn(
             f"MuonAdamW has no model, so it gives {len(unsure)} matrices to Muon by their shape "
             f"{'and name' if names else 'alone'}, the largest being {' '.join(names)}"

@@ -30,6 +30,12 @@ class OnDevice(DispatchOnly):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.cpu()
 
+    def __format__(self, spec: str) -> str:
+        return format(self.detach(), spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.detach())
+
 
 def new(count: float, device: torch.device) -> Tensor:
     made = torch.full((), count, dtype=torch.float32, device=device)

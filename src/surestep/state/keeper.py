@@ -28,6 +28,14 @@ class StateError(ValueError):
     """An entry does not fit its parameter."""
 
 
+class Target(NamedTuple):
+    """How and where one parameter's live state is kept."""
+
+    form: Format
+    layout: Layout
+    device: torch.device
+
+
 class Saving(NamedTuple):
     """How to save one parameter's state."""
 
@@ -141,9 +149,8 @@ class Keeper(ABC):
     def _save(self, entry: Entry, form: Format, shape: Dims, how: Saving) -> Entry:
         """Return the saved form of all but the step counter and the residual."""
 
-    def _is_usable(
-        self, value: Any, buffer: Buffer, form: Format, layout: Layout, device: torch.device
-    ) -> bool:
+    def _is_usable(self, value: Any, buffer: Buffer, target: Target) -> bool:
+        form, layout, device = target
         return (
             is_plain(value, buffer.dtype, device)
             and value.shape == form.shape(buffer, layout)
@@ -151,26 +158,20 @@ class Keeper(ABC):
         )
 
     def _made_anew(
-        self,
-        value: Any,
-        buffer: Buffer,
-        form: Format,
-        layout: Layout,
-        device: torch.device,
-        converter: Converter,
+        self, value: Any, buffer: Buffer, target: Target, converter: Converter
     ) -> Tensor:
         """Return a live copy of a checked value, or a fresh one for None."""
+        form, layout, device = target
         live = form.zeros(buffer, layout, device)
         return live if value is None else live.copy_(value.detach())
 
-    def unusable(
-        self, entry: Entry, form: Format, layout: Layout, device: torch.device
-    ) -> set[str]:
+    def unusable(self, entry: Entry, target: Target) -> set[str]:
         """Return the keys that must be created, converted or removed before a kernel may run."""
+        form, layout, device = target
         keys = {
             key
             for key, buffer in form.homes.items()
-            if not self._is_usable(entry.get(key), buffer, form, layout, device)
+            if not self._is_usable(entry.get(key), buffer, target)
         }
         # Optimizers that share their state between processes give the counter the shape (1,).
         step: Any = entry.get("step")
@@ -200,16 +201,9 @@ class Keeper(ABC):
             else:
                 check_tensor(entry, RESIDUAL, (math.prod(shape),), torch.int8)
 
-    def convert(
-        self,
-        entry: Entry,
-        form: Format,
-        layout: Layout,
-        device: torch.device,
-        keys: Set[str],
-        converter: Converter,
-    ) -> Entry:
+    def convert(self, entry: Entry, target: Target, keys: Set[str], converter: Converter) -> Entry:
         """Return a checked or empty entry as a live one. Only `keys` get new memory."""
+        form, layout, device = target
         live: Entry = dict.fromkeys(form.keys)
         live |= {key: value for key, value in entry.items() if key not in keys}
         with torch.inference_mode(False), torch.no_grad():
@@ -217,7 +211,7 @@ class Keeper(ABC):
                 live["step"] = counter.new(float(entry.get("step", 0)), device)
             for key in keys & form.homes.keys():
                 value = None if key == RESIDUAL else entry.get(key)
-                live[key] = self._made_anew(value, form.homes[key], form, layout, device, converter)
+                live[key] = self._made_anew(value, form.homes[key], target, converter)
             if ORDER in keys and form.records_order and not layout.is_row_major:
                 live[ORDER] = torch.tensor(layout.order, device="cpu")
         if form.compensated and RESIDUAL in keys and RESIDUAL in entry:

@@ -19,6 +19,7 @@ from surestep.state.keeper import (
     Keeper,
     Saving,
     StateError,
+    Target,
     check_readable,
     check_shape,
     check_tensor,
@@ -89,11 +90,10 @@ class SlotKeeper(Keeper):
         assert isinstance(form, SlotFormat)
         return _encoding(form.bits, self._slots[key].signed, layout)
 
-    def _is_usable(
-        self, value: Any, buffer: Buffer, form: Format, layout: Layout, device: torch.device
-    ) -> bool:
+    def _is_usable(self, value: Any, buffer: Buffer, target: Target) -> bool:
+        form, layout, device = target
         if buffer.key not in form.coded_keys:
-            return super()._is_usable(value, buffer, form, layout, device)
+            return super()._is_usable(value, buffer, target)
         encoding = self._encoding(buffer.key, form, layout)
         return (
             isinstance(value, CodedTensor)
@@ -128,20 +128,15 @@ class SlotKeeper(Keeper):
                 raise StateError(f"'{key}' has negative values, which its codes cannot hold")
 
     def _made_anew(
-        self,
-        value: Any,
-        buffer: Buffer,
-        form: Format,
-        layout: Layout,
-        device: torch.device,
-        converter: Converter,
+        self, value: Any, buffer: Buffer, target: Target, converter: Converter
     ) -> Tensor:
+        form, layout, device = target
         if isinstance(value, Lookup):
-            live = self._made_anew(None, buffer, form, layout, device, converter)
+            live = self._made_anew(None, buffer, target, converter)
             return _filled(live, lambda a, b: value.read(layout, a, b, device), layout)
         if buffer.key not in form.coded_keys:
             value = _decoded(value, device, converter)
-            return super()._made_anew(value, buffer, form, layout, device, converter)
+            return super()._made_anew(value, buffer, target, converter)
         encoding = self._encoding(buffer.key, form, layout)
         if value is not None and not (_is_current(value) and value.encoding == encoding):
             return CodedTensor.of(_decoded(value, device, converter), encoding, device, converter)
@@ -171,17 +166,10 @@ class SlotKeeper(Keeper):
                 }
         return entry | wide
 
-    def convert(
-        self,
-        entry: Entry,
-        form: Format,
-        layout: Layout,
-        device: torch.device,
-        keys: Set[str],
-        converter: Converter,
-    ) -> Entry:
+    def convert(self, entry: Entry, target: Target, keys: Set[str], converter: Converter) -> Entry:
+        form, layout, device = target
         entry = self._without_overflows(entry, form, keys)
-        live = super().convert(entry, form, layout, device, keys, converter)
+        live = super().convert(entry, target, keys, converter)
         for key in form.coded_keys:
             live[key].store.encode_edits(converter.edited_at or 0)
         # As in torch, keep a slot whose flag is off, in case it is switched on again.

@@ -9,7 +9,7 @@ from torch import Tensor
 from surestep.sharding import shards, stacks
 from surestep.state import residual
 from surestep.state.formats import SHARD
-from surestep.state.keeper import Entry, Keeper, step_of
+from surestep.state.keeper import Entry, Keeper, Target, step_of
 from surestep.state.layout import Layout
 from surestep.step.inputs import Request, Step
 from surestep.step.members import Member
@@ -28,12 +28,12 @@ def stale_keys(
 ) -> frozenset[str] | None:
     """Return a member's `stale`, or raise StateError. This changes nothing."""
     form = request.format
-    stale = keeper.unusable(entry, form, layout, device)
+    stale = keeper.unusable(entry, target := Target(form, layout, device))
     if not (stale or keeper.has_edits(entry, form)):
         return None
     if not keeper.keys.isdisjoint(entry):
         keeper.check(local := _local_form(request, entry, keeper, layout), form, layout.shape)
-        stale |= keeper.unusable(local, form, layout, device)
+        stale |= keeper.unusable(local, target)
     return frozenset(stale)
 
 
@@ -44,7 +44,7 @@ def make_state(
     weight, edited_at = shards.local(request.param), None if is_loaded else step_of(entry)
     converter = KernelConverter(request.options.backend, edited_at=edited_at)
     layout = keeper.layout(entry, weight)
-    live = keeper.convert(entry, request.format, layout, weight.device, keys, converter)
+    live = keeper.convert(entry, Target(request.format, layout, weight.device), keys, converter)
     residual.mark(live, weight)
     # This key is in the live state too, since a flattened checkpoint restores only such keys.
     if keeper.local_keys and (identity := stacks.identity(request.param)):

@@ -21,6 +21,8 @@ from surestep.step.members import Member
 from surestep.step.passes import Pass
 
 _PLAIN = None, True
+_CHUNK_CPU, _CHUNK = 2**17, 2**23
+"""They do not follow the free memory, since replicas must sum in one order."""
 
 
 class _Term(NamedTuple):
@@ -42,18 +44,15 @@ def _summer(term: _Term, members: list[Member]) -> Callable[[list[Tensor]], Tens
         pick = picker([member.position for member in members])
         return lambda grads: measure(np.array(list(map(Tensor.data_ptr, pick(grads))), np.int64))
 
-    limit = staging.chunk_limit(term.device, 2 * term.dtype.itemsize + 16)
-    chunks = staging.chunks(staging.whole(members), BLOCK, limit)
+    limit = _CHUNK_CPU if term.device.type == "cpu" else _CHUNK
+    chunks, wide = staging.chunks(staging.whole(members), BLOCK, limit), widest_float(term.device)
 
-    def with_torch_ops(grads: list[Tensor]) -> Tensor:
-        total = torch.zeros((), dtype=widest_float(term.device), device=term.device)
-        for chunk in chunks:
-            scratch = torch.zeros(chunk.size, dtype=term.dtype, device=term.device)
-            chunk.gather(grads, scratch)
-            total += scratch.to(total.dtype).square_().sum()
-        return total
+    def of_chunk(chunk: staging.Chunk, grads: list[Tensor]) -> Tensor:
+        make = torch.zeros if chunk.is_padded else torch.empty
+        chunk.gather(grads, scratch := make(chunk.size, dtype=wide, device=term.device))
+        return scratch.square_().sum()
 
-    return with_torch_ops
+    return lambda grads: torch.stack([of_chunk(chunk, grads) for chunk in chunks]).sum()
 
 
 class Norm(Pass):

@@ -142,9 +142,14 @@ class Portable(InPieces):
         self._groups = sorted({member.span.group for member in self.members})
         places = [self._groups.index(member.span.group) for member in self.members]
         self._hyper_rows = torch.tensor(places, device=route.device)
-        limit = staging.chunk_limit(route.device, portable.scratch_bytes(route.variant))
-        self._parts = self._cut(pieces, limit)
+        self._pieces = pieces
         self._ended = [row for row, p in enumerate(pieces) if p.span(self._ends_step).is_last]
+
+    @cached_property
+    def _parts(self) -> list[tuple[Chunk, portable.SpanTable]]:
+        """They are sized on the first run, when the state has taken its share of memory."""
+        size = portable.scratch_bytes(self._variant)
+        return self._cut(self._pieces, staging.chunk_limit(self._route.device, size))
 
     def _cut(self, pieces: list[Piece], limit: int) -> list[tuple[Chunk, portable.SpanTable]]:
         form, parts = self._variant.format, []
@@ -200,6 +205,8 @@ class Portable(InPieces):
             except Exception as error:
                 if chunk.size <= staging.SMALLEST_CHUNK or not devices.shortage(error):
                     raise
+                new = {}
+            if not new:  # Only here has the error let go of the memory.
                 self._parts[done : done + 1] = self._cut(chunk.pieces, chunk.size // 2)
                 continue
             for column in streams.keys() - {GRAD}:

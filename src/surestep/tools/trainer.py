@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from surestep.core import wrappers
 from surestep.core.optimizer import FusedOptimizer
+from surestep.groups import guests
 from surestep.groups.names import all_params
 from surestep.groups.options import Group
 from surestep.models.param_groups import embedding_weights, param_groups
@@ -31,8 +33,8 @@ def _own_groups(params: Any, model: nn.Module) -> list[Any]:
     missing = [name for name, param in trainable.items() if param not in known]
     if missing and len(missing) == len(trainable):
         recipe = getattr(groups[0]["params"], "recipe", None)
-        if recipe and not any("lr" in group for group in groups):
-            return param_groups(model, *recipe)
+        if recipe and recipe[0] == guests.summary(groups):
+            return param_groups(model, *recipe[1:])
         raise ValueError(
             f"params= has none of the parameters that the trainer trains, such as '{missing[0]}', "
             "so nothing would train. It may have been built before adapters were added. Leave it "
@@ -53,8 +55,11 @@ class _Factory:
 
     optimizer: type[FusedOptimizer]
 
-    def __call__(self) -> Any:
-        return self.build
+    def __call__(self, *groups: Any, **keywords: Any) -> Any:
+        if "embedding_bits" in keywords:  # transformers 4 passes groups at once, and no model.
+            raise ValueError("With transformers 4, pass embedding_bits to surestep.use(trainer).")
+        kind: Any = self.optimizer
+        return kind(*groups, **keywords) if groups else self.build
 
     def build(
         self,
@@ -136,7 +141,15 @@ class _Creator:
             built = trainer.optimizer
         finally:
             (args.optim, args.optim_args), trainer.optimizer = chosen, None
+        # What a subclass has set stays, unless it is a default that our options overrule.
         usual = {key: value for key, value in built.defaults.items() if key != "weight_decay"}
+        betas = args.adam_beta1, args.adam_beta2
+        for key, value in {
+            "lr": args.learning_rate,
+            "betas": betas,
+            "eps": args.adam_epsilon,
+        }.items():
+            usual[key] = usual.get(key) if key in self.keywords.maps[0] else value
         return [
             {key: value for key, value in group.items() if key not in usual or value != usual[key]}
             for group in built.param_groups
@@ -146,7 +159,9 @@ class _Creator:
         kind: Any = self.optimizer
         keywords = dict(self.keywords)
         if kind._takes_model and "params" not in keywords:
-            groups = [{k: v for k, v in g.items() if k != "weight_decay"} for g in groups]
+            for group in groups:
+                if group.get("weight_decay", 0) in (0, self.trainer.args.weight_decay):
+                    group.pop("weight_decay", None)
             trainable = {param for param in model.parameters() if param.requires_grad}
             if set(all_params(groups)) != trainable or any(len(group) > 1 for group in groups):
                 keywords["params"] = [group for group in groups if group["params"]]
@@ -159,6 +174,22 @@ class _Creator:
                     groups.append(group | {"params": found, "state_bits": bits})
                     group["params"] = [param for param in group["params"] if param not in tables]
         return kind(groups, **keywords)  # type: ignore[no-any-return]
+
+
+class _Check:
+    """A `TrainerCallback`, for a subclass that builds an optimizer without `create_optimizer`."""
+
+    def __getattr__(self, event: str) -> Any:
+        if not event.startswith("on_"):
+            raise AttributeError(event)
+        return lambda *_, **__: None
+
+    def on_train_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
+        if not any(isinstance(each, FusedOptimizer) for each in wrappers.layers(optimizer)):
+            raise RuntimeError(
+                "This trainer has built an optimizer of its own, and not by create_optimizer(), so "
+                "use() has no effect. Build one of surestep's where it does that."
+            )
 
 
 def use(trainer: Trainer, optimizer: type[FusedOptimizer] = AdamW, **options: Any) -> Trainer:
@@ -191,4 +222,5 @@ def use(trainer: Trainer, optimizer: type[FusedOptimizer] = AdamW, **options: An
         )
     keywords = checked_keywords("use", found.args, optimizer, options)
     found.create_optimizer = _Creator(found, optimizer, keywords)
+    found.add_callback(_Check())
     return trainer

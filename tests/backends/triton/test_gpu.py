@@ -206,6 +206,12 @@ def test_torch_never_waits_after_resuming_from_our_checkpoint(bits, carry):
     assert [theirs.state[param]["step"].item() for param in params] == [4, 4]
 
 
+def test_the_step_counter_prints_as_torchs_does():
+    train(optimizer := surestep.AdamW([param := Parameter(torch.ones(3, device="cuda"))]))
+    step = optimizer.state[param]["step"]
+    assert (f"{step:.0f}", f"{step}", repr(step)) == ("3", "3.0", "tensor(3., device='cuda:0')")
+
+
 def test_a_signal_between_two_backward_passes_waits_for_the_step():
     params = [Parameter(torch.ones(64, device="cuda")) for _ in range(2)]
     optimizer, seen = surestep.AdamW(params), []

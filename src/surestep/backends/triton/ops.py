@@ -57,7 +57,11 @@ def negate(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def clip(x: tl.tensor, bound: tl.tensor) -> tl.tensor:
     x, bound = tl.broadcast(x, bound)
-    return tl.clamp(x, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
+    if x.dtype == tl.float64:  # For which Triton asks for an instruction that does not exist.
+        clipped = tl.where(x > bound, bound, tl.where(x < -bound, -bound, x))
+    else:
+        clipped = tl.clamp(x, -bound, bound, propagate_nan=tl.PropagateNan.ALL)
+    return clipped
 
 
 @triton.jit

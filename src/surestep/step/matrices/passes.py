@@ -25,7 +25,7 @@ from surestep.step.routes import scratch_dtype
 from surestep.step.staging import Piece
 
 
-class _LocalPart(NamedTuple):
+class _LocalPortion(NamedTuple):
     source: int
     box: Box
     start: int
@@ -36,7 +36,7 @@ class _LocalPart(NamedTuple):
 class _Share(NamedTuple):
     """This rank's view of a wave. It is the same at every step."""
 
-    parts: list[_LocalPart]
+    parts: list[_LocalPortion]
     gather: list[Hop]
     stacks: list[list[tuple[Item, list[Box]]]]
     """The matrices that this rank orthogonalises, each with its pieces."""
@@ -65,7 +65,7 @@ def _share(
         # A shorter shard has ended in an earlier part. An empty one still counts its steps.
         if boxes.size(mine) or not part.number:
             start = (mine[0].start - shard[0].start) * boxes.size(mine[1:])
-            parts.append(_LocalPart(part.source, mine, start, local))
+            parts.append(_LocalPortion(part.source, mine, start, local))
         for item in part.items:
             holders, owner = defaultdict(list), wave.owners[item]
             for place, box in part.held.items():

@@ -50,7 +50,7 @@ class Item(NamedTuple):
         return boxes.size(self.box) * min(self.kind.rows, self.kind.columns)
 
 
-class Part(NamedTuple):
+class Portion(NamedTuple):
     """What the kernels update of one parameter in one wave. Most parameters are one part."""
 
     source: int
@@ -62,7 +62,7 @@ class Part(NamedTuple):
 
 @dataclass
 class Wave:
-    parts: list[Part] = field(default_factory=list)
+    parts: list[Portion] = field(default_factory=list)
     owners: dict[Item, Place] = field(default_factory=dict)
 
 
@@ -91,18 +91,18 @@ def _items(index: int, source: Source, held: dict[Place, Box]) -> list[Item]:
     ]
 
 
-def _parts(index: int, source: Source, capacity: int) -> list[Part]:
+def _parts(index: int, source: Source, capacity: int) -> list[Portion]:
     """Cut a large stack into runs. Each starts on a block boundary, on every rank."""
     held = dict(source.held)
     if not source.is_divisible or max(map(boxes.size, held.values())) <= capacity:
-        return [Part(index, held, _items(index, source, held))]
+        return [Portion(index, held, _items(index, source, held))]
     slices = [boxes.size(box[1:]) for box in held.values()]
     least = BLOCK // math.gcd(BLOCK, *slices)
     step = max(capacity // max(slices) // least, 1) * least
-    parts: list[Part] = []
+    parts: list[Portion] = []
     for start in range(0, max(len(box[0]) for box in held.values()), step):
         runs = {at: (box[0][start : start + step], *box[1:]) for at, box in held.items()}
-        parts.append(Part(index, runs, _items(index, source, runs), len(parts)))
+        parts.append(Portion(index, runs, _items(index, source, runs), len(parts)))
     return parts
 
 
@@ -125,7 +125,7 @@ class _Loads:
         self.held: Counter[Place] = Counter()
         self.owned: Counter[Place] = Counter()
 
-    def with_part(self, part: Part) -> tuple["_Loads", dict[Item, Place]]:
+    def with_part(self, part: Portion) -> tuple["_Loads", dict[Item, Place]]:
         """Return the loads after adding a part, and its owners. They are the least busy ranks."""
         new, owners = _Loads(Counter()), {}
         vars(new).update({name: counts.copy() for name, counts in vars(self).items()})
