@@ -1,6 +1,7 @@
 import os
 import re
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -39,14 +40,30 @@ EXHAUSTIVE_ONLY = re.compile(
     r"|under_each_wrapper_no_stage.*(fsdp1-after|fsdp2-before|ddp-before)"
     r"|any_damage_loads.*(adamw16|adamw8-live|adamw8-compact|sgd4|micro-live)"
     r"|(cut_into_waves.*triton-cpu-inset|non_finite_gradient_shows.*micro.*triton-cpu--)"
+    r"|narrower_cpu\[sse2|fsdp2_with_a_tensor_lr_a_sch|the_disk_cache_never|kernels_compile\[sm_(75|80)"
+    r"|any_shapes_strides_and_options.*triton-cpu|ten_thousand_steps.*every_adam"
     r"|the_fsdp2_example_resumes|both_parts_run_and_the_report_is_whole"
     r"|resume_on_the_same_layout_is_bit_for_bit\[(hsdp|fsdp2-tp)-(lion8|sgd4|adamw16)"
 )
 
 
+# Slow kinds of test. Of each such function, `make test` runs the first case and every so manyth.
+THINNED = {
+    re.compile(r"triton-cpu"): 3,
+    re.compile(r"tests/(distributed|trainers/test_recipes)"): 2,
+}
+
+
 def pytest_collection_modifyitems(items):
-    if not os.environ.get("SURESTEP_TEST_ALL"):
-        for item in filter(lambda item: EXHAUSTIVE_ONLY.search(item.nodeid), items):
+    seen = Counter()
+    for item in [] if os.environ.get("SURESTEP_TEST_ALL") else items:
+        is_skipped = EXHAUSTIVE_ONLY.search(item.nodeid)
+        for pattern, every in () if is_skipped else THINNED.items():
+            if pattern.search(item.nodeid) and "[" in item.nodeid:
+                is_skipped = seen[key := item.nodeid.partition("[")[0]] % every
+                seen[key] += 1
+                break
+        if is_skipped:
             item.add_marker(pytest.mark.skip("runs in make test-all"))
 
 

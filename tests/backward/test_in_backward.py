@@ -159,6 +159,9 @@ def test_a_bucket_is_applied_on_the_stream_of_its_gradients(monkeypatch):
         name: str
         device = torch.device("cuda")
 
+        def record_event(self):
+            return None
+
         def wait_stream(self, other):
             events.append(f"{self.name} waits for {other.name}")
 

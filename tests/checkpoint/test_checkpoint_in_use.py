@@ -31,7 +31,7 @@ def test_a_state_dict_that_is_held_is_of_one_moment(setup, has_extra_key):
     then = copy.deepcopy(held)
     lr.fill_(0.01)
     train(optimizer, start=2)
-    is_live = setup.name in ("adam32", "adamw16-bf16", "micro-bf16") and not has_extra_key
+    is_live = setup.name in ("adam32", "adamw16-bf16") and not has_extra_key
     assert_identical(held, optimizer.state_dict() if is_live else then)
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import Parameter
 
 import surestep
+from surestep.groups.names import listing
 from tests.support import (
     BF16,
     all_params,
@@ -129,6 +130,7 @@ def test_state_goes_to_the_parameter_of_its_name(groups, old, new, options):
 )
 def test_other_names_or_fewer_groups_are_refused(groups, match):
     train(source := named("ab", "c"), optimizer := named(*groups))
+    source.param_groups[1].update(source.param_groups[0] | listing(source.param_groups[1]))
     with refused(optimizer, ValueError, match):
         optimizer.load_state_dict(source.state_dict())
 

@@ -16,6 +16,8 @@ X = torch.ones(4)
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch.compiler.reset()
+    with torch._dynamo.config.patch(cache_size_limit=8):  # Importing timm raises it.
+        yield
 
 
 def scale(x, factor=2):

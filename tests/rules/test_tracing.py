@@ -31,8 +31,8 @@ def test_rules_know_no_backend_and_backends_know_no_rule_but_micro_adam():
         n for n in imports("rules") if re.match(r"torch|triton|llvm|surestep\.(?!rules)", n)
     ]
     used = {name.split(".")[2] for name in imports("backends") if name.startswith("surestep.rules")}
-    # The conversions are no optimizer's rule. They are the codecs alone, for saving and loading.
-    assert used == {"declarations", "expressions", "tracing", "conversion", "micro_adam"}
+    # The copies are no optimizer's rule. They are the codecs alone, for saving and loading.
+    assert used == {"declarations", "expressions", "tracing", "copying", "micro_adam"}
 
 
 def test_scalar_factors_are_gathered_and_equal_expressions_are_shared():

@@ -119,7 +119,7 @@ def test_a_subclass_keeps_the_groups_that_it_builds():
     built = surestep.use(plain_trainer(Own), surestep.Lion).create_optimizer()
     assert [(g["lr"], g["betas"]) for g in built.param_groups] == [
         (0.5, (0.9, 0.99)),
-        (0.01, (0.9, 0.99)),
+        (0.001, (0.9, 0.99)),
     ]
 
 

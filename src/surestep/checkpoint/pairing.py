@@ -89,7 +89,7 @@ def _regrouped(
         )
     pairs, moved, homes = [], [], {g: s for s, g in models.items()}
     for s, model in enumerate(map(models.get, range(len(saved)))):
-        moved += [str(theirs.name) for ours, theirs in own[s] if theirs and ours.group != model]
+        moved += [str(b.name) for a, b in own[s] if b and homes.get(a.group) != s]
         listed = own[s] + [match for match in absent if homes[match[0].group] == s]
         params, source = (
             [m[0].value for m in listed],

@@ -9,10 +9,12 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from surestep.checkpoint.pairing import Pair
-from surestep.core.clipping import Limit
 from surestep.groups.options import Options
 
+Limit = float | Tensor | None
 _KEY = "surestep"
 _KEPT = ("state_bits", "weight_rounding", "seed")
 """A run may change these at a restart, but should not do so by mistake."""

@@ -24,7 +24,7 @@ from surestep.step.live_state import warn_of_lost_sharing
 
 _SCHEDULERS = (
     " Their number differs too, which a scheduler that exists already cannot follow. Build it "
-    "after this load, or build the saved run's groups, for MuonAdamW with overrides={'name': 'adamw'}."
+    "after this load, or build the saved run's groups. For MuonAdamW, overrides= does that."
 )
 
 
