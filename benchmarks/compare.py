@@ -52,7 +52,11 @@ def bench(runs: int, workloads: list[str], *options: str, **environment: str) ->
 
 
 def steps() -> Section:
-    names = [name for name, each in WORKLOADS.items() if name != "1b" and not each.for_muon]
+    names = [
+        name
+        for name, each in WORKLOADS.items()
+        if name != "1b" and not (each.for_muon or each.replaces)
+    ]
     return bench(3, names, "--no-peers")
 
 
@@ -63,6 +67,10 @@ def peers() -> Section:
 def muon() -> Section:
     """On a CPU without bf16 instructions, torch's Muon makes this take hours."""
     return bench(1, ["muon-large"], "--rounds=9")
+
+
+def replacements() -> Section:
+    return bench(1, [name for name, each in WORKLOADS.items() if each.replaces], "--rounds=9")
 
 
 def avx2() -> Section:
@@ -117,7 +125,9 @@ def training() -> Section:
     return {name: [run[name] for run in runs] for name in runs[0]}
 
 
-SECTIONS = {each.__name__: each for each in (steps, peers, muon, avx2, first_steps, training)}
+SECTIONS = {
+    each.__name__: each for each in (steps, peers, muon, replacements, avx2, first_steps, training)
+}
 
 
 def main() -> None:

@@ -25,6 +25,8 @@ from surestep.rules.lion import Lion
 from surestep.rules.micro_adam import MicroAdam
 from surestep.rules.sgd import SGD
 from surestep.state.formats import MIN_QUANTISED, micro_format, slot_format
+from surestep.state.layout import Layout
+from surestep.step.routes import routes
 
 FP32, BF16 = torch.float32, torch.bfloat16
 _BRANCH = re.compile(r"BRA\S* (?P<condition>.*, )?(?P<to>0x\w+)$")
@@ -38,6 +40,15 @@ def _elementwise(rule: ElementwiseRule, dtype: torch.dtype, bits: int) -> Varian
 def _micro(dtype: torch.dtype) -> Variant:
     form = micro_format(dtype, "stochastic", 10, 0.01, 256)
     return Variant(MicroAdam(), form, dtype, dtype, dtype == BF16)
+
+
+def variants_of(kind: type, dtype: torch.dtype, **options: object) -> list[Variant]:
+    """Return the kernels with which an optimizer steps on a matrix, in their order."""
+    weight = torch.zeros(64, 128, dtype=dtype)
+    optimizer = kind([weight], backend="portable", **options)
+    groups = optimizer.param_groups
+    [request] = optimizer._listed_requests(groups, optimizer._table.read(groups))
+    return [route.variant for route in routes(request, weight, weight, Layout.of(weight))]
 
 
 _RULES = {

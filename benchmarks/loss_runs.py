@@ -4,7 +4,7 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pydoc_data.topics import topics
 
@@ -17,10 +17,12 @@ from surestep.cli.contenders import (
     BASELINE,
     LION_PYTORCH,
     PEERS,
+    REPLACED,
     TORCH_MUON,
     Contender,
     adamw,
     lion,
+    replacement,
     sgd,
     state_bytes,
 )
@@ -36,7 +38,10 @@ MUON, OUR_MUONS = (
     "torch Muon and AdamW, fp32",
     ("surestep MuonAdamW, fp32", "surestep MuonAdamW 8-bit, bf16"),
 )
-WEIGHT_DECAYS = {REFERENCE: 0.01, LION: 0.1, SGD: 1e-4, MUON: 0.01}
+PRODIGY, ADAFACTOR, SCHEDULE_FREE = (f"{each.name}, fp32" for each in REPLACED.values())
+_REPLACED = dict(zip(REPLACED, (PRODIGY, ADAFACTOR, SCHEDULE_FREE)))
+_MANUAL = {"relative_step": False, "scale_parameter": False}
+WEIGHT_DECAYS = {LION: 0.1, SGD: 1e-4} | dict.fromkeys((REFERENCE, MUON, *_REPLACED.values()), 0.01)
 """For each rule's reference. The others of that rule share its weight decay and its lr."""
 SETUPS = {
     REFERENCE: (BASELINE, FP32),
@@ -64,11 +69,26 @@ SETUPS = {
         Contender("", "surestep:MuonAdamW", {"state_bits": 4}),
         BF16,
     ),
+    PRODIGY: (REPLACED["Prodigy"], FP32),
+    "surestep Prodigy 8-bit with slice_p=11, bf16": (
+        replacement("Prodigy", state_bits=8, slice_p=11),
+        BF16,
+    ),
+    ADAFACTOR: (replace(REPLACED["Adafactor"], options=_MANUAL), FP32),
+    "surestep Adafactor, bf16": (replacement("Adafactor", **_MANUAL), BF16),
+    SCHEDULE_FREE: (REPLACED["AdamWScheduleFree"], FP32),
+    "surestep AdamWScheduleFree 8-bit, bf16": (
+        replacement("AdamWScheduleFree", state_bits=8),
+        BF16,
+    ),
 }
 """Each optimizer, with the dtype of the weights that it is given."""
 
 
 def reference_of(setup: str) -> str:
+    for name, package in _REPLACED.items():
+        if name in setup or setup == package:
+            return package
     if "Muon" in setup:
         return MUON
     return LION if "lion" in setup.lower() else SGD if "SGD" in setup else REFERENCE
@@ -133,12 +153,15 @@ TASKS = {
         steps=800,
         evaluations=8,
         validation_batches=16,
-        lrs={REFERENCE: 3e-3, LION: 3e-4, SGD: 0.1, MUON: 1e-2},
+        lrs={REFERENCE: 3e-3, LION: 3e-4, SGD: 0.1, MUON: 1e-2}
+        | {PRODIGY: 1, ADAFACTOR: 3e-3, SCHEDULE_FREE: 1e-2},
         sweeps={
             REFERENCE: (3e-4, 1e-3, 3e-3, 1e-2),
             LION: (1e-4, 3e-4, 1e-3),
             SGD: (0.03, 0.1, 0.3),
             MUON: (3e-3, 1e-2, 3e-2),
+            ADAFACTOR: (1e-3, 3e-3, 1e-2),
+            SCHEDULE_FREE: (3e-3, 1e-2, 3e-2),
         },
         seeds=5,
         also_swept=(MICRO, *OUR_MUONS),
@@ -153,12 +176,15 @@ TASKS = {
         steps=60,
         evaluations=3,
         validation_batches=16,
-        lrs={REFERENCE: 1e-4, LION: 3e-5, SGD: 3e-3, MUON: 3e-4},
+        lrs={REFERENCE: 1e-4, LION: 3e-5, SGD: 3e-3, MUON: 3e-4}
+        | {PRODIGY: 1, ADAFACTOR: 1e-4, SCHEDULE_FREE: 3e-4},
         sweeps={
             REFERENCE: (3e-5, 1e-4, 3e-4),
             LION: (1e-5, 3e-5),
             SGD: (1e-3, 3e-3),
             MUON: (1e-4, 3e-4, 1e-3),
+            ADAFACTOR: (3e-5, 1e-4, 3e-4),
+            SCHEDULE_FREE: (1e-4, 3e-4, 1e-3),
         },
         seeds=1,
         also_swept=(MICRO,),
@@ -195,8 +221,9 @@ def train(task: Task, setup: str, lr: float, seed: int) -> dict[str, object]:
     optimizers = _optimizers(setup, holder, lr)
 
     def factor(step: int) -> float:
+        decay = 0.55 + 0.45 * math.cos(math.pi * step / task.steps)
         return min(
-            10 * (step + 1) / task.steps, 0.55 + 0.45 * math.cos(math.pi * step / task.steps)
+            10 * (step + 1) / task.steps, 1 if reference_of(setup) == SCHEDULE_FREE else decay
         )
 
     schedules = [torch.optim.lr_scheduler.LambdaLR(each, factor) for each in optimizers]
@@ -204,13 +231,20 @@ def train(task: Task, setup: str, lr: float, seed: int) -> dict[str, object]:
     validation = [
         sample(held_out, task.rows, task.length, fixed) for _ in range(task.validation_batches)
     ]
+
+    @torch.no_grad()
+    def switch(mode: str) -> None:
+        getattr(optimizers[0], mode, bool)()
+        for param, weight in zip(params, weights):
+            param.copy_(weight)
+
     losses = []
     for step in range(task.steps + 1):
-        with torch.no_grad():
-            for param, weight in zip(params, weights):
-                param.copy_(weight)
-            if step and step % (task.steps // task.evaluations) == 0:
+        if step and step % (task.steps // task.evaluations) == 0:
+            with torch.no_grad():
+                switch("eval")
                 losses.append(round(torch.stack(list(map(model, validation))).mean().item(), 4))
+        switch("train")
         if step < task.steps:
             loss = model(sample(tokens, task.rows, task.length, batches))
             for weight, grad in zip(weights, torch.autograd.grad(loss, params)):

@@ -16,9 +16,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from surestep.backends.contract import Hyper, Span, Variant
-from surestep.backends.triton.kernel import Kernel
+from surestep.backends.contract import Hyper, SideData, Span, Variant
+from surestep.backends.triton.kernel import build
 from surestep.backends.triton.port import InterpreterPort
+from surestep.rules.expressions import COLUMN, ROW
 
 TARGETS = {
     "sm_75": GPUTarget("cuda", 75, 32),
@@ -57,13 +58,17 @@ class _CompilingPort(InterpreterPort):
 
 
 def compile_kernels(variant: Variant, target: str) -> dict[str, Any]:
-    """Return the kernels of a clipped step: "sum_squares", "prologue" and "update"."""
+    """Return an update's kernels, "prologue" and "update", or one for each sum."""
     triton.runtime.driver.set_active(_Driver(target))
-    kernel, spans = Kernel(variant, port := _CompilingPort(target)), [Span(5000, 0, 0, 0, True)]
-    kernel.bind_norm(spans)(np.zeros(1, np.int64))
-    addresses = np.zeros((1, len(variant.streams) + 1), np.int64)
-    kernel.bind(spans)(addresses, Hyper(np.zeros((1, variant.rule.width())), {}))
-    return dict(zip(("sum_squares", "prologue", "update"), port.compiled, strict=True))
+    side, span = variant.rule.side, Span(5000, 0, 0, 0, True, rows=50, columns=100)
+    sums = [torch.zeros(1, {ROW: 50, COLUMN: 100}.get(each.kept, 1)) for each in side.sums]
+    data = SideData(torch.zeros(1, 1), [torch.zeros(1, 100) for _ in side.vectors], sums)
+    launch = build(variant, port := _CompilingPort(target)).bind([span])
+    launch(
+        np.zeros((1, variant.width), np.int64), Hyper(np.zeros((1, variant.rule.width())), {}), data
+    )
+    names = [f"sum {index}" for index in range(len(side.sums))] or ["prologue", "update"]
+    return dict(zip(names, port.compiled, strict=True))
 
 
 def _cuobjdump(compiled: Any, option: str) -> str:

@@ -97,6 +97,16 @@ def muon_steps() -> str:
     return table(["Optimizer", "Weights", *headings], lines)
 
 
+def replacement_steps() -> str:
+    lines = [
+        [_named(name), spread(row[BYTES]), spread(row[TIME]), spread(row.get(REFERENCE, [1]))]
+        for (_, _, name), row in _rows("replacements").items()
+        if name != "torch fused"
+    ]
+    headings = "Time relative to torch fused AdamW", "Time relative to the package"
+    return table(["Optimizer", "State, bytes a parameter", *headings], lines)
+
+
 def whole_steps() -> str:
     found = results.read()
     lines = [
@@ -161,7 +171,7 @@ def memory() -> str:
 TABLES = {
     each.__name__: each
     for each in (
-        *(headline, adam_steps, lion_and_sgd_steps, muon_steps, whole_steps),
+        *(headline, adam_steps, lion_and_sgd_steps, muon_steps, replacement_steps, whole_steps),
         *(workloads, floors, host, scale, memory),
         *(loss_tables.adam_loss, loss_tables.other_loss, loss_tables.reference_loss),
         *(loss_tables.sweeps, loss_tables.close_lrs),

@@ -1,6 +1,7 @@
 """The examples, and the code in the manual and the docstrings, run and give what they claim."""
 
 import doctest
+import operator
 import re
 
 import pytest
@@ -26,14 +27,16 @@ def steps_of(optimizer):
     return {entry["step"].item() for entry in optimizer.state.values()}
 
 
-@pytest.mark.parametrize("name", surestep.__all__)
+@pytest.mark.parametrize(
+    "name", [*sorted({*surestep.__all__} - {"rules"}), "rules.optimizer", "rules.check"]
+)
 def test_docstring_examples(name):
     if (
         name in ("compile_blocks", "describe_blocks", "watch_compiles")
         and torch.__version__ < "2.6"
     ):
         pytest.skip("needs torch 2.6")
-    public = getattr(surestep, name)
+    public = operator.attrgetter(name)(surestep)
     example = doctest.DocTestParser().get_doctest(public.__doc__, {}, name, None, 0)
     assert example.examples or issubclass(public, Warning)
     assert doctest.DocTestRunner().run(example).failed == 0

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import surestep
 from surestep.backends import devices
-from surestep.step import norm, staging
+from surestep.step import staging
 from tests.support import (
     BF16,
     FP16,
@@ -63,9 +63,8 @@ class Meter(TorchDispatchMode):
 @pytest.fixture(autouse=True)
 def small_gpu(monkeypatch):
     limit = staging.chunk_limit
-    monkeypatch.setattr(staging, "chunk_limit", lambda _, size: limit(torch.device("cuda"), size))
+    monkeypatch.setattr(staging, "chunk_limit", lambda _, *how: limit(torch.device("cuda"), *how))
     monkeypatch.setattr(staging, "_SCRATCH", staging._SCRATCH // SCALE)
-    monkeypatch.setattr(norm, "_CHUNK_CPU", norm._CHUNK // SCALE)
     monkeypatch.setattr(staging, "SMALLEST_CHUNK", 1024)
     monkeypatch.setattr(devices, "free_bytes", lambda _: 2**40)
 

@@ -20,7 +20,8 @@ def record(request):
 def resumed(record, target):
     params = [Parameter(weight.to(target.device, copy=True)) for weight in record["weights"]]
     kind = getattr(surestep, record["optimizer"])
-    optimizer = kind(params, backend=target.backend, **record["options"])
+    lr = {"lr": 1.0} if record["optimizer"] == "Adafactor" else {}
+    optimizer = kind(params, **lr, backend=target.backend, **record["options"])
     optimizer.load_state_dict(record["state_dict"])
     return optimizer
 

@@ -19,6 +19,7 @@ SMALL, CODED, SPARSE = (13, 21), (41, 101), (3, 19, 23)
 COMPENSATED = {"weight_rounding": "compensated"}
 # The compact form has rows of blocks for such a shape, and is flat for others.
 ROWS, COMPACT = (33, 128), {"compact_checkpoints": True}
+MANUAL = {"relative_step": False, "scale_parameter": False, "eps": (1e-3, 1e-3)}
 _STEPS = 5
 
 # The optimizer, the weight's dtype and shape, whether its dimensions are reversed in memory, and
@@ -54,6 +55,24 @@ FORMATS = {
     "compact-8-flat": ("Adam", FP32, CODED, False, {"state_bits": 8, **COMPACT}),
     "compact-4-flat": ("AdamW", FP16, CODED, True, {"state_bits": 4, **COMPACT, **COMPENSATED}),
     "compact-micro": ("MicroAdam", BF16, SPARSE, True, {"m": 3, **COMPACT, **COMPENSATED}),
+    "prodigy-32": ("Prodigy", FP32, SMALL, True, {"d0": 0.01}),
+    "prodigy-8-sliced": (
+        "Prodigy",
+        BF16,
+        CODED,
+        False,
+        {"d0": 0.01, "state_bits": 8, "slice_p": 11},
+    ),
+    "adafactor": ("Adafactor", FP32, SPARSE, True, MANUAL),
+    "adafactor-4-compact": (
+        "Adafactor",
+        BF16,
+        ROWS,
+        False,
+        {"beta1": 0.5, "state_bits": 4, **MANUAL, **COMPACT},
+    ),
+    "schedule-free-32": ("AdamWScheduleFree", FP32, SMALL, False, {}),
+    "schedule-free-8": ("AdamWScheduleFree", BF16, CODED, True, {"state_bits": 8}),
 }
 
 
@@ -72,8 +91,14 @@ def build(name, **more):
     params = [Parameter(value / 8 + 2 * value.sgn()) for value in (weight, bias)]
     hyper = {"lr": 0.125, "betas": (0.75, 0.875), "eps": 1e-3, "weight_decay": 0.125}
     # Lion, SGD and Muon take longer steps, which must not bring a weight near zero.
-    hyper = {"lr": 0.03125, "weight_decay": 0.125} if kind in ("Lion", "SGD", "Muon") else hyper
-    return getattr(surestep, kind)(params, backend="portable", **(hyper | options | more)), random
+    hyper = (
+        {"lr": 0.03125, "weight_decay": 0.125}
+        if kind in ("Lion", "SGD", "Muon", "Adafactor")
+        else hyper
+    )
+    optimizer = getattr(surestep, kind)(params, backend="portable", **(hyper | options | more))
+    getattr(optimizer, "train", bool)()
+    return optimizer, random
 
 
 def take_steps(optimizer, random, steps=_STEPS):

@@ -19,7 +19,7 @@ from surestep.rules.declarations import (
     Slot,
     betas,
 )
-from surestep.rules.expressions import clip, sqrt, square
+from surestep.rules.vocabulary import clip, sqrt, square
 
 DEFAULTS = {
     "lr": 1e-3,

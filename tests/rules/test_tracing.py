@@ -11,9 +11,10 @@ from surestep.core.elementwise import ElementwiseOptimizer
 from surestep.rules import tracing
 from surestep.rules.adam import Adam
 from surestep.rules.declarations import LR, ElementwiseRule, Slot
-from surestep.rules.expressions import Rate, as_expr, maximum, sqrt, where
+from surestep.rules.expressions import Rate, as_expr, where
 from surestep.rules.tracing import GRADIENT, STEP, WEIGHT
-from tests.support import ROOT, train
+from surestep.rules.vocabulary import maximum, sqrt
+from tests.support import ROOT
 
 SOURCE = ROOT / "src/surestep"
 
@@ -28,11 +29,13 @@ def imports(folder):
 
 def test_rules_know_no_backend_and_backends_know_no_rule_but_micro_adam():
     assert not [
-        n for n in imports("rules") if re.match(r"torch|triton|llvm|surestep\.(?!rules)", n)
+        n
+        for n in imports("rules")
+        if re.match(r"torch|triton|llvm|surestep\.(?!rules|core.formula|tools.conf)", n)
     ]
     used = {name.split(".")[2] for name in imports("backends") if name.startswith("surestep.rules")}
     # The copies are no optimizer's rule. They are the codecs alone, for saving and loading.
-    assert used == {"declarations", "expressions", "tracing", "copying", "micro_adam"}
+    assert used == {"declarations", "expressions", "vocabulary", "tracing", "copying", "micro_adam"}
 
 
 def test_scalar_factors_are_gathered_and_equal_expressions_are_shared():
@@ -42,7 +45,7 @@ def test_scalar_factors_are_gathered_and_equal_expressions_are_shared():
 
 @pytest.mark.parametrize(("bits", "most"), [(16, 13), (8, 13 + 3)])
 def test_adamw_takes_thirteen_operations_an_element_and_three_to_protect_a_block(bits, most):
-    program = tracing.trace(Adam(amsgrad=False, decoupled_weight_decay=True), bits)
+    program = tracing.trace(Adam(amsgrad=False, decoupled_weight_decay=True), (bits, bits))
     found = tracing.nodes([program.weight, *program.slots])
     assert sum(node.rate == Rate.ELEMENT and bool(node.args) for node in found) <= most
     assert tracing.REMAINING not in found
@@ -53,7 +56,6 @@ def test_adamw_takes_thirteen_operations_an_element_and_three_to_protect_a_block
     [
         (lambda w, g: (w if g > 0 else g, []), "Use where"),
         (lambda w, g: (w if g == 0 else g, []), "Use where"),
-        (lambda w, g: (w**2, []), "Use square"),
         (lambda w, g: (w, [g]), "each of its slots"),
     ],
 )
@@ -66,7 +68,7 @@ def test_a_rule_that_cannot_be_traced_is_told_why(update, message):
             return update(w, g)
 
     with pytest.raises(TypeError, match=message):
-        tracing.trace(Broken(), 32)
+        tracing.trace(Broken(), ())
 
 
 @dataclass(frozen=True)
@@ -91,14 +93,3 @@ def test_negative_bases_infinite_constants_and_minus_zero_work_on_every_backend(
     optimizer.step()
     assert weight[:2].tolist() == pytest.approx([-1, 3])
     assert optimizer.state[weight]["agreement"][:2].tolist() == pytest.approx([0, 1], abs=1e-4)
-
-
-def test_the_worked_example_of_the_architecture_page_follows_torch():
-    page = (ROOT / "docs/architecture.md").read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
-    ours, theirs = (
-        kind([Parameter(torch.ones(70))], lr=0.1)
-        for kind in (names["RMSprop"], torch.optim.RMSprop)
-    )
-    train(ours, theirs)
-    torch.testing.assert_close(*(o.param_groups[0]["params"] for o in (ours, theirs)))

@@ -258,3 +258,52 @@ def test_for_trainer_takes_groups_as_transformers_4_passes_them():
     args, model = pytest.importorskip("transformers").TrainingArguments(**ARGUMENTS), new_model()
     make, keywords = surestep.for_trainer(args, params=surestep.param_groups(model))
     assert type(make(keywords.pop("params"), **keywords)) is surestep.AdamW
+
+
+REPLACEMENTS = [surestep.Prodigy, surestep.Adafactor, surestep.AdamWScheduleFree]
+
+
+@pytest.mark.parametrize("kind", REPLACEMENTS)
+def test_a_replacement_trains_and_resumes_in_the_trainer(kind):
+    # Prodigy keeps its own lr of 1, where the TrainingArguments have their default.
+    how = {"learning_rate": 5e-5} if kind is surestep.Prodigy else {}
+    options = {"d0": 1e-3} if how else {}
+    unbroken, resumed = (surestep.use(plain_trainer(**how), kind, **options) for _ in range(2))
+    before = unbroken.model(TOKENS, labels=TOKENS).loss.item()
+    unbroken.train()
+    resumed.train(resume_from_checkpoint="run/checkpoint-2")
+    assert unbroken.optimizer.param_groups[0]["initial_lr"] == (1 if how else 0.01)
+    assert unbroken.model(TOKENS, labels=TOKENS).loss.item() < before - 0.01
+    assert_identical(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+@pytest.mark.parametrize("kind", REPLACEMENTS)
+def test_a_replacement_trains_a_diffusers_lora_in_bf16(kind):
+    diffusers, peft, accelerate = map(pytest.importorskip, ["diffusers", "peft", "accelerate"])
+    blocks = {
+        "down_block_types": ["CrossAttnDownBlock2D"],
+        "up_block_types": ["CrossAttnUpBlock2D"],
+    }
+    unet = diffusers.UNet2DConditionModel(
+        4, block_out_channels=[32], layers_per_block=1, cross_attention_dim=8, **blocks
+    )
+    unet.requires_grad_(False).add_adapter(
+        peft.LoraConfig(r=4, target_modules=["to_q", "to_v", "conv1"])
+    )
+    params = [param for param in unet.bfloat16().parameters() if param.requires_grad]
+    manual = {"lr": 5e-3, "relative_step": False, "scale_parameter": False}
+    options = {surestep.Adafactor: manual, surestep.Prodigy: {"d0": 1e-4}}.get(kind, {"lr": 5e-3})
+    accelerator = accelerate.Accelerator(cpu=True)
+    unet, optimizer = accelerator.prepare(unet, kind(params, **options))
+    clean, noise, text = (
+        torch.randn(shape).bfloat16() for shape in [(2, 4, 4, 4)] * 2 + [(2, 3, 8)]
+    )
+    noisy, losses = diffusers.DDPMScheduler().add_noise(clean, noise, torch.tensor(500)), []
+    optimizer.train()
+    for _ in range(15):
+        losses.append((unet(noisy, 500, text).sample - noise).float().square().mean())
+        accelerator.backward(losses[-1])
+        accelerator.clip_grad_norm_(params, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < 0.8 * losses[0]

@@ -23,7 +23,9 @@ WARM_STEPS = 2
 
 def probe_values(rule: type[Rule]) -> dict[Hyperparameter, float]:
     """Return a value for each hyperparameter, with which to compare."""
-    pairs = zip(rule.hyperparameters, cycle(_PROBE_VALUES))
+    pairs = [
+        (h, -x if h.is_negative else x) for h, x in zip(rule.hyperparameters, cycle(_PROBE_VALUES))
+    ]
     return {each: min(max(x, each.range.lowest), each.range.highest) for each, x in pairs}
 
 
@@ -39,7 +41,7 @@ def _difference(key: str, actual: Tensor, expected: Tensor, precision: torch.dty
     actual, expected = actual.detach().cpu().double(), expected.detach().double()
     if dtype in (torch.float32, torch.float64):
         tolerance = _EPSILONS_ALLOWED * torch.finfo(precision).eps
-        wrong = ~actual.isclose(expected, rtol=tolerance, atol=tolerance)
+        wrong = ~actual.isclose(expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     else:
         # A residual's last place is only a few fp32 roundings, so it is often off by one.
         wrong = ~actual.isclose(expected, rtol=0, atol=1 if key == RESIDUAL else 0)

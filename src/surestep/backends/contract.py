@@ -1,6 +1,6 @@
 """What a step hands to a backend: a kernel variant, runs of elements, and hyperparameters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -14,9 +14,9 @@ from torch import Tensor
 from surestep.backends.devices import widest_float
 from surestep.rules import tracing
 from surestep.rules.declarations import GRAD_SCALE, ElementwiseRule, Rule
-from surestep.rules.expressions import Expr
+from surestep.rules.expressions import Expr, nodes
 from surestep.rules.tracing import Program, trace
-from surestep.state.formats import Buffer, Format, SlotFormat
+from surestep.state.formats import RESIDUAL, Buffer, Format, SlotFormat
 from surestep.state.noise import LANE_STRIDE
 
 Addresses = NDArray[np.int64]
@@ -63,33 +63,55 @@ class Variant:
     def program(self) -> Program:
         assert isinstance(self.rule, ElementwiseRule)
         assert isinstance(self.format, SlotFormat)
-        return trace(self.rule, self.format.bits)
+        return trace(self.rule, tuple(self.format.widths.values()))
 
     @cached_property
     def noise_inputs(self) -> list[Expr]:
         """The arguments of `noise.salts`. A weight that is scratch stays out."""
         assert isinstance(self.format, SlotFormat)
         has_noise = self.stochastic or self.format.compensated or self.format.bits <= 16
-        if self.only_copies or not has_noise:
+        if self.only_copies or self.rule.side.sums or not has_noise:
             return []
-        reads_weight = tracing.WEIGHT in tracing.nodes([self.program.weight])
+        reads_weight = tracing.WEIGHT in nodes([self.program.weight])
         return [tracing.GRADIENT, tracing.WEIGHT] if reads_weight else [tracing.GRADIENT]
+
+    @property
+    def has_side(self) -> bool:
+        """Whether its kernel's table has the columns of `SideData.addresses` too."""
+        return bool(self.rule.side.scalars or self.rule.side.vectors)
+
+    @property
+    def width(self) -> int:
+        """The number of columns in the address table."""
+        return FIRST_BUFFER + len(self.format.buffers)
 
     @cached_property
     def streams(self) -> dict[int, Buffer]:
         """All that a kernel walks through, by its column in the address table."""
-        return {
+        streams = {
             WEIGHT: Buffer("weight", self.weight_dtype, self.format.block),
             GRAD: Buffer("grad", self.grad_dtype, self.format.block),
             **dict(enumerate(self.format.buffers, FIRST_BUFFER)),
         }
+        if not self.rule.side.sums:
+            return streams
+        keys = self._keys(nodes(self.program.terms))
+        return {c: b for c, b in streams.items() if (b.follows or b).key in keys}
 
     @cached_property
     def read_only(self) -> set[int]:
         """The columns of the streams to which a kernel must not write."""
-        if not self.only_copies:
+        if not self.is_elementwise:
             return {GRAD}
-        return {GRAD, WEIGHT} if self.program.keeps_weight else self.streams.keys() - {WEIGHT}
+        weight = [] if self.program.keeps_weight else [tracing.WEIGHT]
+        keys = self._keys([*weight, *map(tracing.stored, self.program.written)])
+        return {c for c, b in self.streams.items() if (b.follows or b).key not in keys}
+
+    def _keys(self, inputs: list[Expr]) -> set[str]:
+        assert isinstance(self.format, SlotFormat)
+        keys = {self.format.slots[x.detail].key for x in inputs if x.op == "stored"}
+        keys |= {"weight", RESIDUAL} if tracing.WEIGHT in inputs else set()
+        return keys | ({"grad"} if tracing.GRADIENT in inputs else set())
 
 
 class Span(NamedTuple):
@@ -102,6 +124,37 @@ class Span(NamedTuple):
     """The index, in the whole unsharded parameter, of the run's first 64 elements."""
     is_last: bool
     """Whether the run ends the parameter, so that its step counter advances afterwards."""
+    member: int = 0
+    """The parameter's index among those of a launch's `SideData`."""
+    start: int = 0
+    """The index of the run's first element among this rank's of the parameter."""
+    phase: int = 0
+    """For sampled slots: the index of this rank's first element in the whole, modulo `every`."""
+    rows: int = 1
+    columns: int = 1
+    """The shape of each of this rank's matrices, if the rule needs it. Neither is 0."""
+
+
+class SideData(NamedTuple):
+    """The tensors of a rule's `side`. Each is contiguous, and has a row for each parameter."""
+
+    scalars: Tensor | None
+    """In the widest floats."""
+    vectors: list[Tensor]
+    """In the precision of the arithmetic."""
+    sums: list[Tensor]
+    """In the widest floats. A kernel adds to them. One over all parameters has a single row."""
+
+    def addresses(self, members: NDArray[np.int64]) -> Addresses:
+        """Return more columns for the address table: the scalars, and then each vector."""
+        table = np.zeros((len(members), 1 + len(self.vectors)), np.int64)
+        for column, x in enumerate([self.scalars, *self.vectors]):
+            if x is not None:
+                table[:, column] = x.data_ptr() + members * (x.shape[1] * x.itemsize)
+        return table
+
+
+NO_SIDE = SideData(None, [], [])
 
 
 def table_of(rows: Sequence[Sequence[int]]) -> NDArray[np.int64]:
@@ -164,16 +217,17 @@ class Hyper:
             column.fill_(first)
         for row, index in np.argwhere(values != values[0]).tolist():
             table[row, index].fill_(float(values[row, index]))
+        rows = {group: row for row, group in enumerate(groups)}
         for (group, index), tensor in self.remote.items():
-            if group in groups:
-                table[groups.index(group), index].copy_(tensor.reshape(()))
+            if group in rows:
+                table[rows[group], index].copy_(tensor.reshape(()))
         return table
 
 
 class Launch(Protocol):
     """A kernel bound to a list of spans. It updates them all, and their step counters."""
 
-    def __call__(self, addresses: Addresses, hyper: Hyper) -> None: ...
+    def __call__(self, addresses: Addresses, hyper: Hyper, side: SideData = NO_SIDE) -> None: ...
 
     def is_atomic(self) -> bool:
         """Say whether no Python code can run between its first write and its last."""
@@ -182,10 +236,11 @@ class Launch(Protocol):
 class Kernel(Protocol):
     """A compiled variant, which works on raw addresses."""
 
-    def bind(self, spans: list[Span]) -> Launch: ...
+    def bind(self, spans: list[Span]) -> Launch:
+        """For sums over rows or columns, the spans are whole parameters of one shape.
 
-    def bind_norm(self, spans: list[Span]) -> Callable[[NDArray[np.int64]], Tensor]:
-        """Return a function from the gradients' addresses to the fp64 sum of their squares."""
+        For any sums, they are of consecutive parameters.
+        """
 
 
 class FallbackWarning(UserWarning):

@@ -24,6 +24,13 @@ def current_stream(device: torch.device) -> Any:
     return getattr(torch, device.type).current_stream(device) if has_streams else None
 
 
+def in_use(table: torch.Tensor) -> torch.Tensor:
+    """Return a lasting table, whose memory now outlives the current stream's work."""
+    if (stream := current_stream(table.device)) is not None:
+        table.record_stream(stream)
+    return table
+
+
 def is_capturing() -> bool:
     """Say whether a CUDA graph is being captured."""
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

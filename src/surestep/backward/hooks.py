@@ -16,7 +16,6 @@ from surestep.core import hazards
 from surestep.core.optimizer import FusedOptimizer
 from surestep.groups.names import all_params
 from surestep.step import interrupts
-from surestep.step.passes import updates
 from surestep.step.planner import Planner
 from surestep.step.polling import Poll
 
@@ -219,10 +218,10 @@ class Hooks:
 
 def _check(optimizer: FusedOptimizer) -> None:
     params = all_params(optimizer.param_groups)
-    if type(optimizer)._make_passes is not updates:
+    if reason := optimizer._why_not_in_backward():
         raise ValueError(
-            f"step_in_backward cannot be used with {type(optimizer).__name__}, whose step works on "
-            "many parameters at once, and across ranks. Take ordinary steps."
+            f"step_in_backward cannot be used with {type(optimizer).__name__}, which {reason}. "
+            "Take ordinary steps."
         )
     if optimizer.max_grad_norm is not None:
         raise ValueError(hazards.CLIPPING)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surestep.checkpoint import foreign
+from surestep.checkpoint import foreign, slot_forms
 from surestep.checkpoint.saving import (
     FSDP1_SHARD,
     StateDict,
@@ -166,7 +166,9 @@ def _checked_entry(entry: Entry, request: Request, keeper: Keeper) -> Entry:
         return entry
     if missing := [key for key in keeper.required_keys(request.format) if key not in entry]:
         raise StateError(f"the keys {missing} are missing")
-    for key in keeper.shaped_keys & entry.keys():
+    for key in keeper.shaped_keys & entry.keys() - slot_forms.load(
+        entry, request.param, request.format
+    ):
         entry[key] = _local_part(request.param, key, entry[key], keeper)
     for key, (length, padded) in stacked_lengths(request, keeper).items():
         entry[key] = stacks.unstack(request.param, key, entry.get(key), padded)[:length]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from surestep._torch_private import is_fsdp1_shard
+from surestep.checkpoint import slot_forms
 from surestep.checkpoint.copies import Copies
 from surestep.groups.options import Group
 from surestep.groups.plain import plain
@@ -131,10 +132,10 @@ def _is_compact(request: Request) -> bool:
     return request.options.compact_checkpoints
 
 
-def _coded_layout(param: Tensor) -> Layout | None:
+def _coded_layout(param: Tensor, own: Layout) -> Layout | None:
     """Return the layout of a parameter's compact codes, or None if they could not be resharded."""
     if not shards.is_dtensor(param):
-        return Layout.of(param)
+        return own
     shape = tuple(shards.local(param).shape)
     return Layout.row_major(shape) if shards.splits_between_blocks(param) else None
 
@@ -170,16 +171,18 @@ def _saved_entry(
         return {}
     param, entry = request.param, {key: shards.local(value) for key, value in live.items()}
     is_compact, form = _is_compact(request), request.format
-    layout = _coded_layout(param) if is_compact else None
     converter, own = KernelConverter(request.options.backend), Layout.of(shards.local(param))
+    own = Layout.row_major(own.shape) if form.is_row_major else own
+    layout = _coded_layout(param, own) if is_compact else None
     how = Saving(device, is_compact, own, layout, converter)
     saved = keeper.save(entry, form, tuple(shards.local(param).shape), how)
+    slot_forms.save(saved, param, form)
     for key in [key for key in keeper.shaped_keys if saved.get(key) is not None]:
         value = saved[key]
         # FSDP1 needs one dtype for all the state of a flat parameter.
         if is_fsdp1_shard(param) and value.dtype == torch.bfloat16:
             value = value.float()
-        saved[key] = shards.distributed_like(param, value, _compact_shape(param, value, form))
+        saved[key] = shards.distributed_like(param, value, _compact_shape(param, key, value, form))
     for key, (_, padded) in stacked_lengths(request, keeper).items():
         saved[key] = stacks.stack(param, saved[key], padded, is_compact)
     if INDICES in saved and saved[INDICES].dtype == torch.int16:
@@ -188,8 +191,8 @@ def _saved_entry(
     return saved
 
 
-def _compact_shape(param: Tensor, part: Tensor, form: Format) -> Dims | None:
+def _compact_shape(param: Tensor, key: str, part: Tensor, form: Format) -> Dims | None:
     """Return the whole shape of a saved tensor, if `part` is a shard of a compact one."""
     if part.dtype == torch.uint8 and isinstance(form, SlotFormat):
-        return compact.rows_shape(tuple(param.shape), form.bits)
+        return compact.rows_shape(tuple(param.shape), form.widths[key])
     return (*param.shape, 1) if part.dtype == torch.int8 else None

@@ -36,7 +36,7 @@ class Row:
     state_bytes_per_parameter: float | None = None
     first_step_s: float | None = None
     over_reference: float | None = None
-    """For Lion, SGD and Muon: the time over lion-pytorch's, or over torch's own class's."""
+    """For other rules than AdamW: the time over that of the class that it replaces."""
     error: str | None = None
 
 
@@ -80,6 +80,10 @@ def _field(workload: Workload, dtype: torch.dtype, peers: bool) -> list[Contende
         # torch's Muon goes first: an entrant far slower than the first is timed in few rounds.
         entrants = [contenders.TORCH_MUON, *contenders.MUON[dtype], BASELINE]
         return [each for each in entrants if each.is_installed]
+    if workload.replaces:
+        package = contenders.REPLACED[workload.replaces]
+        others = [contenders.replacement(workload.replaces), BASELINE]
+        return [package] * (peers and package.is_installed) + others
     ours = contenders.OURS[dtype][: None if workload.all_formats else 1]
     if workload.sharded:
         return [BASELINE, *ours, contenders.PLAIN]
@@ -165,7 +169,7 @@ def _table(result: Result) -> Table:
         caption="\n".join(
             [
                 f"floor: the row's bytes at the streaming loop's {result.stream_gb_per_s:.1f} GB/s",
-                "same rule: Lion over lion-pytorch, SGD over torch's fused SGD, Muon over torch's",
+                "same rule: over the class that it replaces, which for SGD is torch's fused one",
                 *(f"{row.optimizer} failed with {row.error}" for row in result.rows if row.error),
             ]
         ),

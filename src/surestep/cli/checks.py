@@ -68,6 +68,8 @@ class Case:
     def build(self, weight: Tensor, backend: str) -> Optimizer:
         group: dict[str, Any] = {}
         for declared, value in comparison.probe_values(self.kind._rule_type).items():
+            if declared not in self.kind._settable():
+                continue
             key = declared.key
             group[key] = value if declared.index is None else (*group.get(key, ()), value)
         group |= _LONG_STEPS if self.kind is surestep.Muon else {}
@@ -75,6 +77,7 @@ class Case:
         optimizer: Optimizer = self.kind(
             [{"params": [weight], **group, **self.options, **rounding}], backend=backend
         )
+        getattr(optimizer, "train", bool)()
         return optimizer
 
 

@@ -35,7 +35,9 @@ class Contender:
     def build(self, params: Any, **options: Any) -> Optimizer:
         module, _, name = self.path.partition(":")
         make: Callable[..., Optimizer] = getattr(importlib.import_module(module), name)
-        return make(params, **(self.options | options))
+        optimizer = make(params, **(self.options | options))
+        getattr(optimizer, "train", bool)()
+        return optimizer
 
     def stepper(self, optimizer: Any, max_grad_norm: float | None) -> Callable[[], object]:
         """Return a function that takes a step, and clips as this optimizer's users would."""
@@ -105,6 +107,21 @@ def muon(bits: int) -> Contender:
 
 
 MUON = {torch.float32: (muon(32), muon(8)), torch.bfloat16: (muon(16), muon(8))}
+
+
+_PACKAGES = (
+    Contender("prodigyopt", "prodigyopt:Prodigy"),
+    Contender("transformers Adafactor", "transformers.optimization:Adafactor"),
+    Contender("schedulefree", "schedulefree:AdamWScheduleFree"),
+)
+REPLACED = {package.path.partition(":")[2]: package for package in _PACKAGES}
+"""By the name that both classes have."""
+
+
+def replacement(name: str, label: str = "", **options: Any) -> Contender:
+    return Contender(
+        f"surestep {name}{label}", f"surestep:{name}", options, reference=REPLACED[name].name
+    )
 
 
 def _bytes_of(value: object) -> int:

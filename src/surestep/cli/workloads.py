@@ -71,6 +71,8 @@ class Workload:
     """Whether the parameters are FSDP2's DTensors. A step makes no collective, so one rank does."""
     max_grad_norm: float | None = None
     for_muon: bool = False
+    replaces: str | None = None
+    """The name of one optimizer, which is timed beside the package that it replaces."""
     idle: int = 0
     """How many tensors have no gradient. They are drawn anew at each step."""
 
@@ -138,5 +140,13 @@ WORKLOADS = {
         by_default=False,
         for_muon=True,
     ),
+    **{
+        key: Workload("distilgpt2's shapes", _gpt2(6, 768), by_default=False, replaces=name)
+        for key, name in [
+            ("prodigy", "Prodigy"),
+            ("adafactor", "Adafactor"),
+            ("schedule-free", "AdamWScheduleFree"),
+        ]
+    },
     "1b": Workload("a GPT of 1B parameters", _gpt2(18, 2048), all_formats=True, by_default=False),
 }

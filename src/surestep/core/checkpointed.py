@@ -128,7 +128,7 @@ class CheckpointedOptimizer(GroupedOptimizer):
 
     def _checked_groups(self, state: dict[Any, Any], pairs: list[pairing.Pair]) -> list[Group]:
         """Return the groups that the saved ones become, or raise ValueError."""
-        groups, needed = [], {each.key for each in self._rule_type.hyperparameters}
+        groups, needed = [], {each.key for each in self._settable()}
         is_bitsandbytes = foreign.is_bitsandbytes(state, [pair.saved for pair in pairs])
         for _, saved, live, options in pairs:
             loading.check_values(saved, self.defaults)

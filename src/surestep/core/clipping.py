@@ -34,7 +34,7 @@ def _check_limit(limit: Limit) -> None:
         )
 
 
-class _Ranks:
+class Ranks:
     """A process group. A copy shares it, and a pickle holds only the list of its ranks."""
 
     def __init__(self, group: NormGroup) -> None:
@@ -49,7 +49,7 @@ class _Ranks:
         self.ranks = distributed.get_process_group_ranks(self.group)
         self._apart: set[Any] = set()
 
-    def __deepcopy__(self, memo: object) -> "_Ranks":
+    def __deepcopy__(self, memo: object) -> "Ranks":
         return self
 
     def __reduce__(self) -> tuple[type, tuple[list[int]]]:
@@ -65,12 +65,12 @@ class _Ranks:
                 )
             self._apart.add(mesh)
 
-    def combine(self, norm: Tensor) -> Tensor:
-        """Return the norm over all the ranks, from this rank's."""
-        needs_gpu = norm.is_cpu and torch.distributed.get_backend(self.group) == "nccl"
-        squares = norm.to("cuda" if needs_gpu else norm.device, widest_float(norm.device)).square()
-        torch.distributed.all_reduce(squares, group=self.group)
-        return squares.sqrt().to(norm)
+    def total(self, own: Tensor) -> Tensor:
+        """Return the sum over all the ranks."""
+        needs_gpu = own.is_cpu and torch.distributed.get_backend(self.group) == "nccl"
+        total = own.to("cuda" if needs_gpu else own.device, copy=True)
+        torch.distributed.all_reduce(total, group=self.group)
+        return total.to(own.device)
 
 
 class Clipper:
@@ -78,7 +78,7 @@ class Clipper:
         self.under_zero = under_zero
         """Whether the optimizer is one rank's part of a ZeroRedundancyOptimizer."""
         self.limit: Limit = None
-        self.ranks: _Ranks | list[int] | None = None
+        self.ranks: Ranks | list[int] | None = None
         """A list after unpickling, until the group is set again."""
         self.norm: Tensor | None = None
         self.skipped = torch.zeros((), dtype=torch.int64, device="cpu")
@@ -90,7 +90,7 @@ class Clipper:
         return public | {"skipped": self.skipped.clone()}
 
     def set_group(self, group: NormGroup) -> None:
-        self.ranks = None if group is None else _Ranks(group)
+        self.ranks = None if group is None else Ranks(group)
 
     def set_limit(self, limit: Limit, params: list[Tensor]) -> None:
         limit = clean("max_grad_norm", limit)
@@ -117,15 +117,16 @@ class Clipper:
             if isinstance(self.limit, Tensor) and self.limit.is_cpu:
                 _check_limit(self.limit)
 
-    def check_ranks(self, params: list[Tensor]) -> None:
-        """Raise unless a step can share its norm as asked."""
-        if self.limit is not None and isinstance(self.ranks, list):
+    def checked_ranks(self, params: list[Tensor]) -> Ranks | None:
+        """Return the ranks over which sums are shared, or raise if they cannot be."""
+        if isinstance(self.ranks, list):
             raise RuntimeError(
                 f"This optimizer was pickled with a grad_norm_group of the ranks {self.ranks}, and "
                 "a pickle cannot hold a process group. Set optimizer.grad_norm_group again."
             )
-        if self.limit is not None and isinstance(self.ranks, _Ranks):
+        if self.ranks is not None:
             self.ranks.check(params)
+        return self.ranks
 
     def _check_view(self, params: list[Tensor]) -> None:
         if self.under_zero:
@@ -153,8 +154,8 @@ class Clipper:
         `suspects` names the parameters whose gradients are not finite.
         """
         assert self.limit is not None
-        if isinstance(self.ranks, _Ranks):
-            norm = self.ranks.combine(norm)
+        if isinstance(self.ranks, Ranks):
+            norm = self.ranks.total(norm.to(widest_float(norm.device)).square()).sqrt().to(norm)
         limit = self.limit
         if isinstance(limit, Tensor):
             limit = limit.item() if limit.is_cpu else limit.to(norm).reshape(())

@@ -44,7 +44,7 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     def _format(self, param: Tensor, rule: Any, group: Group, options: Options) -> Format:
         bits, rounding = options.state_bits, options.weight_rounding
-        return slot_format(rule.slots, param.dtype, param.numel(), bits, rounding)
+        return slot_format(rule.slots, param.dtype, param.numel(), bits, rounding, rule.needs_rows)
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:
         # Older versions of torch, and other libraries, save fewer flags.

@@ -1,6 +1,6 @@
 """The first layer of the base class: groups, their options, and what they ask of a step."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress, repeat
 from typing import Any, ClassVar
@@ -21,7 +21,7 @@ from surestep.groups.names import all_params, labels, listing
 from surestep.groups.options import Group, Options, ParamList
 from surestep.groups.table import GroupTable
 from surestep.groups.tensor_links import TensorLinks
-from surestep.rules.declarations import Rule
+from surestep.rules.declarations import Hyperparameter, Rule
 from surestep.state.formats import Format
 from surestep.state.keeper import Keeper
 from surestep.step.inputs import Request
@@ -39,6 +39,9 @@ class GroupedOptimizer(Optimizer):
     _options_type: ClassVar[type[Options]] = Options
     _takes_model: ClassVar[bool] = False
     """Whether the constructor's first argument is a model, and not its parameters."""
+    _trainer_defaults: ClassVar[Group] = {}
+    """Arguments that a Hugging Face `Trainer` passes to its own optimizer of this kind."""
+    _finds_its_lr: ClassVar[bool] = False
     _make_passes: ClassVar[PassMaker] = updates
 
     def _structure(self, group: Group, options: Options) -> Hashable:
@@ -74,7 +77,7 @@ class GroupedOptimizer(Optimizer):
     def _start(self, default: Options, under_zero: bool) -> None:
         # These are changed in place and never rebound, since Lightning steps through a proxy.
         self._table = GroupTable(default)
-        self._links = TensorLinks(self._rule_type.hyperparameters, self._table.groups)
+        self._links = TensorLinks(self._settable(), self._table.groups)
         self._reader = hyperparameters.Reader(self._rule_type)
         self._planner = Planner(self._keeper, type(self)._make_passes)
         self._clipper = Clipper(under_zero)
@@ -85,6 +88,11 @@ class GroupedOptimizer(Optimizer):
         """The ids of the parameters that were frozen when their group was added."""
         self._idle_steps = [0]
         """How many steps have found no gradient. The list is empty once one has found any."""
+
+    @classmethod
+    def _settable(cls) -> Sequence[Hyperparameter]:
+        """Return the hyperparameters that the user sets, and the rule does not."""
+        return cls._rule_type.hyperparameters
 
     def _check_group(self, group: Group, options: Options, scheduled: bool = False) -> None:
         self._reader.check(group, scheduled)
@@ -166,13 +174,14 @@ class GroupedOptimizer(Optimizer):
         requests, labelled = [], zip(labels([row.group for row in rows]), chosen or repeat(True))
         for g, (group, options, _) in enumerate(rows):
             rule = self._rule(group, options)
-            formats: dict[tuple[torch.dtype, int], Format] = {}
+            kinds: dict[tuple[torch.dtype, int, int], tuple[Rule, Format]] = {}
             for param, (label, is_chosen) in zip(group["params"], labelled):
                 if not is_chosen:
                     continue
-                if (form := formats.get(kind := (param.dtype, param.numel()))) is None:
-                    form = formats[kind] = self._format(param, rule, group, options)
-                requests.append(Request(param, label, g, rule, form, options))
+                if (found := kinds.get(kind := (param.dtype, param.numel(), param.dim()))) is None:
+                    own = rule.for_ndim(param.dim())
+                    found = kinds[kind] = own, self._format(param, own, group, options)
+                requests.append(Request(param, label, g, *found, options))
         return requests
 
 

@@ -35,14 +35,19 @@ class Keywords(CommonKeywords, total=False):
     """The width of each moment: 32, 16, 8, 4, or None for the weight's own."""
 
 
+def parameters_of(keywords: type) -> list[inspect.Parameter]:
+    kind, defaults = inspect.Parameter.KEYWORD_ONLY, vars(Options())
+    return [
+        inspect.Parameter(name, kind, default=defaults.get(name), annotation=annotation)
+        for name, annotation in keywords.__annotations__.items()
+    ]
+
+
 def spelled_out(init: _Init) -> _Init:
     """Give a constructor that ends in `**keywords: Unpack[...]` each of them in its signature."""
     *own, rest = inspect.signature(init).parameters.values()
-    types, defaults = get_args(rest.annotation)[0].__annotations__, vars(Options())
-    shared = [
-        inspect.Parameter(name, rest.KEYWORD_ONLY, default=defaults.get(name), annotation=kind)
-        for name, kind in types.items()
-    ]
+    shared = parameters_of(get_args(rest.annotation)[0])
+    types = {each.name: each.annotation for each in shared}
     names = {each.name for each in own + shared}
 
     @wraps(init)

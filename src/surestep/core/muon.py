@@ -97,6 +97,9 @@ class MuonFamily(ElementwiseOptimizer):
     def _structure(self, group: Group, options: Options) -> Hashable:
         return self._rule(group, options)
 
+    def _why_not_in_backward(self) -> str:
+        return "orthogonalises its matrices in stacks, and across ranks"
+
     def _check_params(self, params: list[Any], group: Group, options: Options) -> None:
         tensors = [param for param in params if isinstance(param, Tensor)]
         refuse_flattening(tensors)

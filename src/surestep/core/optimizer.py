@@ -14,6 +14,7 @@ from surestep.core.checkpointed import CheckpointedOptimizer
 from surestep.core.clipping import Limit
 from surestep.core.keywords import NormGroup
 from surestep.groups import config
+from surestep.groups.guests import Row
 from surestep.groups.names import all_params, labels
 from surestep.sharding.shards import local
 from surestep.step.inputs import Step
@@ -49,7 +50,8 @@ class FusedOptimizer(CheckpointedOptimizer):
             rows, hyper, structures = self._read_groups()
             params = all_params([row.group for row in rows])
             clipper.check(self.param_groups, params)
-            clipper.check_ranks(params)
+            if clipper.limit is not None:
+                clipper.checked_ranks(params)
             if self._idle_steps:
                 self._watch_for_gradients(params)
             grads = None
@@ -58,9 +60,16 @@ class FusedOptimizer(CheckpointedOptimizer):
             settings = [*((len(row.group["params"]), row.options) for row in rows), *structures]
             requests = partial(self._step_requests, rows)
             step = Step(params, self.state, hyper, settings, requests, grads)
-            if clipper.limit is not None:
-                step.clip = partial(clipper.scale, self._not_finite)
+            self._prepare(step, rows)
             self._planner.step(step)
+
+    def _prepare(self, step: Step, rows: list[Row]) -> None:
+        if self._clipper.limit is not None:
+            step.clip = partial(self._clipper.scale, self._not_finite)
+
+    def _why_not_in_backward(self) -> str | None:
+        """Say what keeps the step from being taken for a few parameters at a time."""
+        return None
 
     def _watch_for_gradients(self, params: list[Tensor]) -> None:
         if any(param.grad is not None for param in params):

@@ -80,6 +80,7 @@ class Reader:
         counts = Counter(each.key for each in self._columns if each.index is not None)
         self._keys = list({each.key: counts[each.key] for each in self._columns}.items())
         """Each key, with the length of its tuple, or 0 for a single number."""
+        self._optional = {each.key for each in self._columns if each.is_optional}
         self._lowest, self._highest = np.array([each.range[:2] for each in self._columns]).T
         self._last: tuple[list[float], NDArray[np.float64]] = [], np.empty((0, self._width))
         self._uploads: dict[Any, Any] = {}
@@ -91,7 +92,7 @@ class Reader:
             for key, count in self._keys:
                 value = group[key]
                 if not count:
-                    flat.append(value)
+                    flat.append(0.0 if value is None and key in self._optional else value)
                 elif type(value) is tuple and len(value) == count:
                     flat += value
                 else:

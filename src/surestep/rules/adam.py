@@ -14,7 +14,8 @@ from surestep.rules.declarations import (
     Values,
     betas,
 )
-from surestep.rules.expressions import Expr, clip, maximum, sqrt, square, with_l2
+from surestep.rules.expressions import Expr
+from surestep.rules.vocabulary import clip, maximum, sqrt, square, with_l2
 
 RATIO_LIMIT = 3.0
 """The largest bias-corrected |m| / sqrt(v) that 4-bit state may decode to.

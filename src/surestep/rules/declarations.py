@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import ClassVar, NamedTuple
 
-from surestep.rules.expressions import Expr
+from surestep.rules.expressions import COLUMN, ELEMENT, ROW, TENSOR, Axes, Expr
 
 
 class Range(NamedTuple):
@@ -19,6 +19,7 @@ class Range(NamedTuple):
 
 
 _LARGEST = sys.float_info.max
+ANY = Range(-math.inf, math.inf, "a number")
 FINITE = Range(-_LARGEST, _LARGEST, "finite")
 NON_NEGATIVE = Range(0, _LARGEST, "at least 0 and finite")
 BELOW_ONE = Range(0, math.nextafter(1, 0), "at least 0 and less than 1")
@@ -35,6 +36,10 @@ class Hyperparameter:
     """Its place, if the group's value is a tuple. A rule reads `betas[0]` as `h.beta1`."""
     noun: str | None = None
     """What an error calls it."""
+    is_optional: bool = False
+    """Whether it may be None, which the table holds as zero."""
+    is_negative: bool = False
+    """Whether it usually is, so that checks of a kernel try it so."""
 
     @property
     def name(self) -> str:
@@ -56,16 +61,68 @@ def betas(allowed: Range = BELOW_ONE, count: int = 2) -> list[Hyperparameter]:
     ]
 
 
+SHAPES = {"element": ELEMENT, "row": ROW, "column": COLUMN, "tensor": TENSOR}
+"""Those of a parameter's own slots. The slots of a "group" or the "optimizer" are in the groups."""
+
+
 class Slot(NamedTuple):
-    """A state tensor with one number for each element of the weight. It starts at zero."""
+    """A piece of a rule's state.
+
+    Args:
+        key: Its name, in the rule as `s.key`, and in `optimizer.state` or in the groups.
+        signed: If False it is never negative, and narrow formats spend no bit on the sign.
+        shape: What it has one number for: each "element", "row", "column" or "tensor", each
+            "group", or the whole "optimizer". All but the first are kept in full precision.
+        least_bits: It is never stored in fewer, whatever `state_bits` is: 4, 8, 16 or 32.
+        start: Its first value. That is 0, or "weight" for a copy of the weight, which keeps the
+            weight's precision. In a group it is any number, or the name of a hyperparameter.
+    """
 
     key: str
-    signed: bool
-    """If False, the rule must never make it negative, and codes spend no bit on the sign."""
+    signed: bool = True
+    shape: str = "element"
+    least_bits: int = 4
+    start: float | str = 0
+
+    # The other fields are private.
     flag: str | None = None
     """The rule's flag that switches this slot on, if it is optional."""
     shares_noise: bool = False
     """Whether it rounds on the noise of the slot before it, and not on noise of its own."""
+    every: int | str | None = None
+    """If given, only every so manyth element is kept, and it is saved flat. A name is a flag's."""
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.every not in (None, 1)
+
+    @property
+    def is_4_bit_capable(self) -> bool:
+        return self.least_bits == 4 and self.start == 0 and not self.is_sampled
+
+
+class Sum(NamedTuple):
+    """What a kernel adds up. The terms are fp32, and the sum is fp64 where the device has that."""
+
+    kept: Axes
+    term: Expr
+    is_squared: bool = False
+    """Whether each term is squared first, in the sum's precision, so that it cannot overflow."""
+
+    @staticmethod
+    def of(kept: Axes, term: Expr) -> "Sum":
+        return Sum(kept, term.args[0], True) if term.op == "square" else Sum(kept, term)
+
+
+class Side(NamedTuple):
+    """What a kernel exchanges with torch ops, besides a parameter's own tensors."""
+
+    scalars: int = 0
+    """How many numbers it is given for each parameter."""
+    vectors: tuple[Axes, ...] = ()
+    """It is given values for each row, or each column, of these."""
+    sums: tuple[Sum, ...] = ()
+    """If it gives any, it writes nothing else."""
 
 
 # The hyperparameter table has a row for each group: these two columns, and then the rule's.
@@ -79,6 +136,19 @@ class Rule:
     hyperparameters: ClassVar[Sequence[Hyperparameter]]
     scratch: ClassVar[str | None] = None
     """The operand, "weight" or "grad", that is scratch which it shares with another kernel."""
+
+    @property
+    def side(self) -> Side:
+        return Side()
+
+    def for_ndim(self, ndim: int) -> "Rule":
+        """Return the rule for a weight with this many dimensions."""
+        return self
+
+    @property
+    def needs_rows(self) -> bool:
+        """Whether kernels must walk the weight in row-major order, whatever its strides are."""
+        return False
 
     @property
     def kernels(self) -> tuple["Rule", ...]:

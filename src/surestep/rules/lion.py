@@ -13,7 +13,8 @@ from surestep.rules.declarations import (
     Values,
     betas,
 )
-from surestep.rules.expressions import Expr, sign
+from surestep.rules.expressions import Expr
+from surestep.rules.vocabulary import sign
 
 
 @dataclass(frozen=True)

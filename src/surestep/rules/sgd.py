@@ -13,7 +13,8 @@ from surestep.rules.declarations import (
     State,
     Values,
 )
-from surestep.rules.expressions import Expr, where, with_l2
+from surestep.rules.expressions import Expr, where
+from surestep.rules.vocabulary import with_l2
 
 
 @dataclass(frozen=True)

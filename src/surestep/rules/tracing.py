@@ -1,10 +1,10 @@
 """Turn a rule into a program, which a backend evaluates with its own table of ops.
 
-A table needs: constant, add, multiply, divide, negate, abs, square, sqrt, power, maximum, clip, and
-select(a, b, x, y), which is x where a < b and y elsewhere. It may also have multiply_add.
+A table needs: constant, add, multiply, divide, negate, abs, square, sqrt, power, exp, log, maximum,
+clip, and select(a, b, x, y), which is x where a < b and y elsewhere. It may have multiply_add.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from operator import and_
@@ -12,49 +12,56 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from surestep.rules.declarations import GRAD_SCALE, GRAD_SIGN, ElementwiseRule
-from surestep.rules.expressions import Expr, Rate, apply, as_expr, leaf, where
+from surestep.rules.expressions import (
+    ELEMENT,
+    GROUP,
+    TENSOR,
+    Expr,
+    Rate,
+    as_expr,
+    leaf,
+    nodes,
+    substituted,
+    where,
+)
+from surestep.rules.vocabulary import clip
 
 T = TypeVar("T")
 Ops = Mapping[str, Callable[..., Any]]
 
-WEIGHT, GRADIENT = leaf("weight", Rate.ELEMENT), leaf("gradient", Rate.ELEMENT)
-STEP = leaf("step", Rate.TENSOR)
-REMAINING = leaf("remaining", Rate.ELEMENT)
+WEIGHT, GRADIENT = leaf("weight", ELEMENT), leaf("gradient", ELEMENT)
+STEP = leaf("step", TENSOR)
+REMAINING = leaf("remaining", ELEMENT)
 """Positive for a real element, and not for the padding that completes a tensor's last block."""
 LARGEST_ROOT = 2.0**62
 """At 8 and 4 bits, a rule that keeps squares takes a finite gradient from here on as zero."""
 
 
 def hyperparameter(column: int) -> Expr:
-    return leaf("hyperparameter", Rate.TENSOR, column)
+    return leaf("hyperparameter", GROUP, column)
 
 
 def stored(index: int) -> Expr:
     """Return the value that one of the rule's slots has before the step."""
-    return leaf("stored", Rate.ELEMENT, index)
+    return leaf("stored", ELEMENT, index)
 
 
-def nodes(roots: Iterable[Expr]) -> list[Expr]:
-    """Return all that `roots` depend on, and themselves, each after its operands."""
-    found: dict[Expr, None] = {}
-
-    def visit(node: Expr) -> None:
-        if node not in found:
-            for arg in node.args:
-                visit(arg)
-            found[node] = None
-
-    for root in roots:
-        visit(root)
-    return list(found)
+def sampled(x: Expr, every: int) -> Expr:
+    """Return `x` at the elements that a slot with this `every` keeps, and zero at the others."""
+    return x if every == 1 else where(leaf("sampled", ELEMENT, every) > 0, x, 0)
 
 
 @dataclass(frozen=True)
 class Program:
-    """The new weight and the new slots."""
+    """The new weight and the new slots, and the terms of any sums."""
 
     weight: Expr
     slots: tuple[Expr, ...]
+    terms: tuple[Expr, ...] = ()
+
+    @property
+    def outputs(self) -> list[Expr]:
+        return [*self.terms] or [self.weight, *self.slots]
 
     @property
     def keeps_weight(self) -> bool:
@@ -62,24 +69,20 @@ class Program:
         return self.weight is WEIGHT
 
     @property
-    def keeps_slots(self) -> bool:
-        """The same for all the slots."""
-        return all(slot is stored(index) for index, slot in enumerate(self.slots))
+    def written(self) -> list[int]:
+        """The indices of the slots that do not stay as they are."""
+        return [index for index, slot in enumerate(self.slots) if slot is not stored(index)]
 
     @cached_property
     def coefficients(self) -> list[Expr]:
         """The values to work out in fp64, once for a tensor, and then round once."""
-        outputs = [self.weight, *self.slots]
-        used = [arg for node in nodes(outputs) if node.rate > Rate.TENSOR for arg in node.args]
+        used = [arg for node in nodes(self.outputs) if node.rate > Rate.TENSOR for arg in node.args]
         return [node for node in dict.fromkeys(used) if node.rate == Rate.TENSOR]
 
     def substituted(self, replacements: Mapping[Expr, Expr]) -> "Program":
         """Return the program with some nodes replaced, and its scalar factors gathered anew."""
-        new = dict(replacements)
-        for node in nodes([self.weight, *self.slots]):
-            if node not in new:
-                new[node] = apply(node.op, *(new[arg] for arg in node.args)) if node.args else node
-        return Program(new[self.weight], tuple(new[slot] for slot in self.slots))
+        weight, *others = substituted([self.weight, *self.slots, *self.terms], replacements)
+        return Program(weight, (*others[: len(self.slots)],), (*others[len(self.slots) :],))
 
 
 def evaluate(node: Expr, known: dict[Expr, T], ops: Ops, read: Callable[[Expr], T]) -> T:
@@ -109,7 +112,7 @@ def passes_on_overflow(node: Expr, source: Expr) -> bool:
     found = [passes_on_overflow(arg, source) for arg in node.args]
     if node is source or node.op == "divide":
         return node is source or found[0]
-    if node.op in ("select", "clip"):
+    if node.op in ("select", "clip", "exp"):
         return node.op == "select" and all(found[2:])
     if node.op == "maximum":  # Which would hide minus infinity.
         return all(found) or any(map(and_, found, map(_has_no_minus, node.args)))
@@ -135,12 +138,33 @@ def _keeps_zero(node: Expr) -> bool:
     found = list(map(_keeps_zero, node.args))
     if node.op == "select":
         return all(found[2:])
-    return node.op != "divide" and (any(found) if node.op == "multiply" else all(found))
+    if any(
+        x.op in ("divide", "exp", "log", "vector") for x in nodes([node]) if x.rate == Rate.ELEMENT
+    ):
+        return False
+    return any(found) if node.op == "multiply" else all(found)
 
 
 @cache
-def trace(rule: ElementwiseRule, bits: int) -> Program:
-    """Return a rule's program for state of this width, with the guards that the rule needs."""
+def trace(rule: ElementwiseRule, widths: tuple[int, ...]) -> Program:
+    """Return a rule's program for slots of these widths, with the guards that the rule needs."""
+    program = _guarded(rule, widths)
+    while repairs := [x for x in nodes(program.outputs) if x.op == "repair"]:
+        slot, limit = repairs[0].args
+        is_narrow = widths[slot.detail] == 4
+        program = program.substituted({repairs[0]: clip(slot, limit) if is_narrow else slot})
+    return program
+
+
+def _guarded(rule: ElementwiseRule, widths: tuple[int, ...]) -> Program:
+    bits = min(widths, default=32)
+    if sums := rule.side.sums:
+        # Codes that are never zero are not so in the padding either.
+        is_safe = {
+            x: _keeps_zero(x) and all(y.op != "stored" for y in nodes([x])) for _, x, _ in sums
+        }
+        terms = (x if is_safe[x] else where(REMAINING > 0, x, 0) for _, x, _ in sums)
+        return Program(WEIGHT, tuple(map(stored, range(len(widths)))), tuple(terms))
     h = SimpleNamespace(**{name: hyperparameter(i) for name, i in rule.columns().items()})
     s = SimpleNamespace(**{slot.key: stored(i) for i, slot in enumerate(rule.slots)})
     if bits == 4:
@@ -161,10 +185,11 @@ def trace(rule: ElementwiseRule, bits: int) -> Program:
 
     if not (rule.only_copies or passes_on_overflow(weight, GRADIENT)):
         weight = weight - 0 * abs(GRADIENT)
-    if bits <= 8 and not Program(weight, tuple(slots)).keeps_slots:
-        # The CPU's unsigned codecs take a sign bit, even that of -0.0, for a huge value.
-        pairs = zip(slots, rule.slots)
-        slots = [x if slot.signed or _has_no_minus(x) else abs(x) for x, slot in pairs]
-        # The padding shares a scale with real elements, so it must not grow.
-        slots = [x if _keeps_zero(x) else where(REMAINING > 0, x, 0) for x in slots]
+    for index in Program(weight, tuple(slots)).written:
+        x, slot = slots[index], rule.slots[index]
+        if widths[index] <= 8:
+            # The CPU's unsigned codecs take a sign bit, even that of -0.0, for a huge value.
+            x = x if slot.signed or _has_no_minus(x) else abs(x)
+            # The padding shares a scale with real elements, so it must not grow.
+            slots[index] = x if _keeps_zero(x) else where(REMAINING > 0, x, 0)
     return Program(weight, tuple(slots))

@@ -112,28 +112,16 @@ def meshes(params: list[Tensor]) -> list[Any]:
     found = dict.fromkeys(map(mesh_of, filter(is_dtensor, params)))
     if any(mesh.get_coordinate() is None for mesh in found):
         raise ValueError(
-            "max_grad_norm cannot be used with a parameter whose device mesh leaves out this rank, "
-            "which would never learn its norm. Clip before step(), with a norm that you reduce "
-            "over all ranks."
+            "max_grad_norm, or a rule with a total, cannot be used with a parameter whose device "
+            "mesh leaves out this rank, which would never learn of it. Give each rank only its own "
+            "parameters, and pass grad_norm_group."
         )
     return sorted(found, key=lambda mesh: mesh.size())
 
 
-def is_first_replica(param: Any) -> bool:
-    """Say whether this rank is the first of those that hold the same shard of `param`."""
-    if not is_dtensor(param):
-        return True
-    places = zip(param.device_mesh.get_coordinate(), param.placements)
-    return not any(place and how.is_replicate() for place, how in places)
-
-
-def sum_over(mesh: Any, value: Tensor) -> Tensor:
-    """Return the sum of a number over all the ranks of `mesh`."""
-    total = value.to(mesh.device_type, copy=True)
-    for dim in range(mesh.ndim):
-        if mesh.size(dim) > 1:
-            torch.distributed.all_reduce(total, group=mesh.get_group(dim))
-    return total
+def is_one_run(param: Any) -> bool:
+    """Say whether each rank's shard is a run of the whole parameter, in row-major order."""
+    return all(how.is_replicate() or how.dim == 0 for how in getattr(param, "placements", ()))
 
 
 def offsets(param: Tensor) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, ClassVar
@@ -27,6 +28,7 @@ REAL_DTYPES = {
 }
 """Each supported dtype of a weight or gradient, and the dtype of its real components."""
 
+_FLOATS = {64: torch.float64, 32: torch.float32, 16: torch.bfloat16}
 SCALE_DTYPES = {8: torch.uint8, 4: torch.bfloat16}
 
 RESIDUAL = "weight_residual"
@@ -48,6 +50,10 @@ class Buffer:
     """Whether the tensor has the parameter's shape, as in torch, and not one dimension."""
     follows: "Buffer | None" = None
     """For scales: the codes, right after which they lie in the same tensor."""
+    every: int = 1
+    """If more, it is flat, and has an entry for only one of so many elements."""
+    small: str | None = None
+    """For a slot that no kernel reads: its shape, "row", "column" or "tensor"."""
 
     @cached_property
     def real_dtype(self) -> torch.dtype:
@@ -55,10 +61,14 @@ class Buffer:
 
     def length(self, count: int, block: int) -> int:
         """Return the entries that serve the first `count` real numbers of a weight."""
-        return -(-count // block) * self.per_block if self.padded else count
+        return -(-count // block) * self.per_block if self.padded else -(-count // self.every)
 
     def nbytes(self, count: int, block: int) -> int:
         return self.length(count, block) * self.real_dtype.itemsize
+
+
+def small_shape(kind: str, shape: Dims) -> Dims:
+    return {"row": shape[:-1], "column": shape[:-2] + shape[-1:], "tensor": ()}[kind]
 
 
 def scales_key(key: str) -> str:
@@ -81,6 +91,14 @@ class Format(ABC):
     block: ClassVar[int]
 
     @property
+    def is_row_major(self) -> bool:
+        """Whether state and kernels follow that order, and not the weight's order in memory."""
+        return False
+
+    def _small_buffers(self) -> list[Buffer]:
+        return []
+
+    @property
     @abstractmethod
     def name(self) -> str:
         """A short label for reports."""
@@ -94,9 +112,14 @@ class Format(ABC):
         return (*self._state_buffers(), *residual)
 
     @cached_property
+    def every(self) -> int:
+        """That of its sampled slots, or 1."""
+        return max((buffer.every for buffer in self.buffers), default=1)
+
+    @cached_property
     def homes(self) -> dict[str, Buffer]:
         """The first buffer in each of the state's tensors, by that tensor's key."""
-        return {buffer.key: buffer for buffer in self.buffers if buffer.follows is None}
+        return {b.key: b for b in (*self.buffers, *self._small_buffers()) if b.follows is None}
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
@@ -110,19 +133,24 @@ class Format(ABC):
     @cached_property
     def records_order(self) -> bool:
         """Whether some tensor is flat, so that its strides do not tell the order of elements."""
-        return not all(b.shaped or key in self.coded_keys for key, b in self.homes.items())
+        return not all(
+            b.shaped or b.small or key in self.coded_keys for key, b in self.homes.items()
+        )
 
     def part_for(self, rule: Any, writes_weight: bool) -> "Format":
         """Return the format of what one of a rule's several kernels uses."""
-        assert isinstance(self, SlotFormat)
-        bits = self.bits if rule.slots else max(self.bits, 32)
-        return _slot_format(self.compensated and writes_weight, self.is_complex, bits, rule.slots)
+        if not isinstance(self, SlotFormat):
+            return self
+        slots, bits = (self.slots, self.bits) if rule.slots else ((), max(self.bits, 32))
+        return _slot_format(self.compensated and writes_weight, self.is_complex, bits, slots)
 
     def count(self, layout: Layout) -> int:
         """Return how many real numbers a weight of this layout holds."""
         return layout.numel * (2 if self.is_complex else 1)
 
     def shape(self, buffer: Buffer, layout: Layout) -> Dims:
+        if buffer.small:
+            return small_shape(buffer.small, layout.shape)
         return layout.shape if buffer.shaped else (buffer.length(self.count(layout), self.block),)
 
     def zeros(self, buffer: Buffer, layout: Layout, device: torch.device) -> Tensor:
@@ -133,7 +161,10 @@ class Format(ABC):
 
     def nbytes(self, layout: Layout) -> int:
         count = self.count(layout)
-        return 4 + sum(buffer.nbytes(count, self.block) for buffer in self.buffers)
+        small = sum(
+            math.prod(self.shape(b, layout)) * b.dtype.itemsize for b in self._small_buffers()
+        )
+        return 4 + small + sum(buffer.nbytes(count, self.block) for buffer in self.buffers)
 
 
 @dataclass(frozen=True)
@@ -141,25 +172,49 @@ class SlotFormat(Format):
     """An elementwise rule's slots, at 64, 32, 16, 8 or 4 bits each."""
 
     bits: int
+    """The width of the narrowest."""
     slots: tuple[Slot, ...]
+    """Those that kernels read. Each has its own width as `least_bits`, if that is more."""
+    small: tuple[Slot, ...] = ()
+    needs_rows: bool = False
 
     block: ClassVar[int] = BLOCK
 
     @property
     def name(self) -> str:
         name = {64: "fp64", 32: "fp32", 16: "bf16", 8: "8-bit", 4: "4-bit"}[self.bits]
-        return (name if self.slots else "counter") + " + residual" * self.compensated
+        others = "fp64" if self.bits == 64 else "fp32"
+        return (
+            name if self.slots else others if self.small else "counter"
+        ) + " + residual" * self.compensated
 
     @property
     def is_quantised(self) -> bool:
         return self.bits <= 8
 
+    @property
+    def is_row_major(self) -> bool:
+        return self.needs_rows
+
+    @cached_property
+    def widths(self) -> dict[str, int]:
+        return {slot.key: max(self.bits, slot.least_bits) for slot in self.slots}
+
     def _state_buffers(self) -> list[Buffer]:
-        if self.is_quantised:
-            return [buffer for slot in self.slots for buffer in coded_buffers(slot.key, self.bits)]
-        dtype = {64: torch.float64, 32: torch.float32, 16: torch.bfloat16}[self.bits]
-        dtype = dtype.to_complex() if self.is_complex else dtype
-        return [Buffer(slot.key, dtype, BLOCK, shaped=True) for slot in self.slots]
+        return [buffer for slot in self.slots for buffer in self._buffers_of(slot)]
+
+    def _buffers_of(self, slot: Slot) -> Sequence[Buffer]:
+        if (bits := self.widths[slot.key]) <= 8:
+            return coded_buffers(slot.key, bits)
+        dtype, every = (
+            _FLOATS[bits].to_complex() if self.is_complex else _FLOATS[bits],
+            int(slot.every or 1),
+        )
+        return [Buffer(slot.key, dtype, BLOCK, shaped=every == 1, every=every)]
+
+    def _small_buffers(self) -> list[Buffer]:
+        dtype = _FLOATS[max(self.bits, 32)]
+        return [Buffer(slot.key, dtype, BLOCK, small=slot.shape) for slot in self.small]
 
 
 @dataclass(frozen=True)
@@ -212,8 +267,15 @@ def slot_format(
     numel: int,
     state_bits: int | None,
     weight_rounding: str,
+    needs_rows: bool = False,
 ) -> SlotFormat:
     """Choose the format for a weight of `numel` elements, counted over all its shards."""
+    compensated, small = (
+        is_compensated(dtype, weight_rounding),
+        [s for s in slots if s.shape != "element"],
+    )
+    exact = 16 if dtype == torch.bfloat16 and not compensated else 32
+    slots = tuple(_with_width(slot, exact) for slot in slots if slot not in small)
     if dtype in (torch.float64, torch.complex128):
         bits = 64
     elif dtype.is_complex or not slots:
@@ -224,7 +286,13 @@ def slot_format(
         bits = 32
     else:
         bits = state_bits
-    return _slot_format(is_compensated(dtype, weight_rounding), dtype.is_complex, bits, slots)
+    bits = max(bits, min((slot.least_bits for slot in slots), default=0))
+    return _slot_format(compensated, dtype.is_complex, bits, slots, tuple(small), needs_rows)
+
+
+def _with_width(slot: Slot, weight_bits: int) -> Slot:
+    least = 32 if slot.is_sampled else weight_bits if slot.start == "weight" else 0
+    return slot._replace(least_bits=least) if least > slot.least_bits else slot
 
 
 _slot_format = cache(SlotFormat)

@@ -121,9 +121,9 @@ class Keeper(ABC):
         """Return the keys that a checkpoint must have."""
         return [key for key in form.keys if key != RESIDUAL]
 
-    def layout(self, entry: Entry, weight: Tensor) -> Layout:
+    def layout(self, entry: Entry, weight: Tensor, form: Format) -> Layout:
         """Return the order in which a step walks `weight`."""
-        return Layout.of(weight)
+        return Layout.row_major(tuple(weight.shape)) if form.is_row_major else Layout.of(weight)
 
     def upgraded(self, entry: Entry, shape: Dims) -> Entry:
         """Return an entry with the stored bytes of its saved form as tensors that can be read."""

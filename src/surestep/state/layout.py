@@ -71,7 +71,7 @@ class Layout:
         walked = tensor if self.is_row_major else tensor.permute(self.order)
         if walked.is_contiguous():
             return [walked.view(-1)[start:stop]]
-        return list(_boxes(walked, start, stop))
+        return list(boxes_of(walked, start, stop))
 
 
 @lru_cache(maxsize=4096)
@@ -82,20 +82,20 @@ def _memory_layout(shape: Dims, strides: Dims) -> Layout:
     return Layout(shape, tuple(by_stride.get(dim, dim) for dim in range(len(shape))))
 
 
-def _boxes(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
+def boxes_of(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
     if start == stop:
         return
     row = tensor.numel() // tensor.shape[0]
     first, last = -(-start // row), stop // row
     if first > last:
-        yield from _boxes(tensor[last], start % row, stop % row)
+        yield from boxes_of(tensor[last], start % row, stop % row)
         return
     if start % row:
-        yield from _boxes(tensor[first - 1], start % row, row)
+        yield from boxes_of(tensor[first - 1], start % row, row)
     if first < last:
         yield tensor[first:last]
     if stop % row:
-        yield from _boxes(tensor[last], 0, stop % row)
+        yield from boxes_of(tensor[last], 0, stop % row)
 
 
 def read_run(

@@ -58,7 +58,7 @@ class SlotKeeper(Keeper):
         self._rule = rule
         self._slots = {slot.key: slot for slot in rule.state}
         self.keys = Keeper.keys | {*self._slots}
-        self.shaped_keys = Keeper.shaped_keys | {*self._slots}
+        self.shaped_keys = Keeper.shaped_keys | {s.key for s in rule.state if s.shape == "element"}
 
     def required_keys(self, form: Format) -> list[str]:
         keys = super().required_keys(form)
@@ -88,7 +88,7 @@ class SlotKeeper(Keeper):
 
     def _encoding(self, key: str, form: Format, layout: Layout) -> Encoding:
         assert isinstance(form, SlotFormat)
-        return _encoding(form.bits, self._slots[key].signed, layout)
+        return _encoding(form.widths[key], self._slots[key].signed, layout)
 
     def _is_usable(self, value: Any, buffer: Buffer, target: Target) -> bool:
         form, layout, device = target
@@ -114,7 +114,9 @@ class SlotKeeper(Keeper):
                 if form.is_complex:
                     raise StateError(f"'{key}' is quantised, and the parameter is complex")
                 continue
-            if isinstance(value, CodedTensor):
+            if (buffer := form.homes.get(key)) and (buffer.small or buffer.every > 1):
+                value = check_tensor(entry, key, form.shape(buffer, Layout.row_major(shape)))
+            elif isinstance(value, CodedTensor):
                 check_shape(key, value, shape)
                 check_readable(key, value.packed)
                 check_tensor({key: value.packed}, key, (value.store.encoding.nbytes,), torch.uint8)

@@ -23,7 +23,7 @@ class MicroKeeper(Keeper):
     keys = Keeper.keys | {*MICRO_KEYS, SHARD}
     local_keys = frozenset(MICRO_KEYS)
 
-    def layout(self, entry: Entry, weight: Tensor) -> Layout:
+    def layout(self, entry: Entry, weight: Tensor, form: Format) -> Layout:
         # The window cannot be cut into other blocks. So the state keeps its order, and a weight
         # that has changed its own is staged.
         return (

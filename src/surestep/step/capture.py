@@ -2,6 +2,7 @@
 
 import torch
 
+from surestep.rules.declarations import FIRST_DECLARED
 from surestep.state.coded import CodedTensor
 from surestep.step.inputs import Step
 from surestep.step.plan import Plan
@@ -37,8 +38,13 @@ def _check(route: Route, group: int, step: Step) -> None:
             f"A CUDA graph holds one device's work, so its replays would skip the parameters "
             f"on {device}. Use one optimizer and one graph for each device."
         )
-    lr = step.hyper.remote.get((group, route.variant.rule.columns()["lr"]))
-    if lr is None or lr.device != device:
+    lr = step.hyper.remote.get((group, column := route.variant.rule.columns()["lr"]))
+    is_none = (
+        route.variant.rule.hyperparameters[column - FIRST_DECLARED].is_optional
+        and lr is None
+        and not step.hyper.values[group, column]
+    )
+    if not is_none and (lr is None or lr.device != device):
         raise RuntimeError(
             f"A CUDA graph would freeze the lr of group {group}, and ignore any schedule. "
             f"Pass lr=torch.tensor(value, device='{device}')."

@@ -73,16 +73,20 @@ def _member(position: int, step: Step, request: Request, entry: Entry, keeper: K
     if any(placement.is_partial() for placement in getattr(request.param, "placements", ())):
         raise RuntimeError(f"{request.label} is a Partial DTensor. Shard or replicate it.")
     try:
-        layout = keeper.layout(entry, weight)
+        layout = keeper.layout(entry, weight, request.format)
         stale = live_state.stale_keys(request, entry, keeper, layout, weight.device)
     except StateError as error:
         raise StateError(
             f"The optimizer state of {request.label} does not fit it: {error}. Mend that "
             "entry of optimizer.state, or delete it to start this parameter afresh."
         ) from None
-    first_block = shards.flat_offset(request.param, layout.order) // BLOCK
-    key = seed_key(request.options.seed)
-    span = Span(request.format.count(layout), request.group, key, first_block, True)
+    first, form = shards.flat_offset(request.param, layout.order), request.format
+    span = Span(
+        form.count(layout), request.group, seed_key(request.options.seed), first // BLOCK, True
+    )
+    if form.is_row_major:
+        rows, columns = (max(size, 1) for size in (1, 1, *layout.shape)[-2:])
+        span = span._replace(phase=first % form.every, rows=rows, columns=columns)
     return Member(
         position, request.format, layout, routes(request, weight, grad, layout), span, stale
     )

@@ -59,6 +59,12 @@ class Step:
         """Turns the gradients' norm into that factor."""
         self.on_update: Callable[[Sequence[Tensor]], None] | None = None
         """Is told each pass's parameters once they are updated, with no signal in between."""
+        self.on_end: Callable[[Step], None] | None = None
+        """The same after all passes, unless the step is known to be skipped."""
+        self.across_stages: Callable[[Tensor], Tensor] | None = None
+        """Adds a total over ranks that hold other parameters."""
+        self.known: dict[Any, Any] = {}
+        """What passes leave for later ones."""
 
     def mark_written(self) -> None:
         """Let autograd see writes that are made through raw addresses."""

@@ -43,13 +43,22 @@ def make_state(
     """Return a checked entry in the form that its kernel needs. Only `keys` get new memory."""
     weight, edited_at = shards.local(request.param), None if is_loaded else step_of(entry)
     converter = KernelConverter(request.options.backend, edited_at=edited_at)
-    layout = keeper.layout(entry, weight)
+    layout = keeper.layout(entry, weight, request.format)
     live = keeper.convert(entry, Target(request.format, layout, weight.device), keys, converter)
     residual.mark(live, weight)
     # This key is in the live state too, since a flattened checkpoint restores only such keys.
     if keeper.local_keys and (identity := stacks.identity(request.param)):
         live[SHARD] = torch.tensor(identity, device="cpu")
     return live
+
+
+def _start_from_weight(live: Entry, member: Member, weight: Tensor, is_new: bool) -> None:
+    for slot in getattr(member.format, "slots", ()) if is_new else ():
+        if slot.start == "weight" and slot.is_sampled:
+            values = weight.reshape(-1)[-member.span.phase % slot.every :: slot.every]
+            live[slot.key][: len(values)] = values
+        elif slot.start == "weight":
+            live[slot.key].copy_(weight)
 
 
 def is_converted(member: Member, step: Step) -> bool:
@@ -70,6 +79,7 @@ def prepare(newcomers: dict[Member, Request], step: Step, keeper: Keeper) -> Non
                     live = make_state(request, local, keeper, member.stale)
                     fresh[id(member.routes)] = live
                     residual.hand_over(weight, local)
+                _start_from_weight(live, member, weight, is_new=keeper.keys.isdisjoint(entry))
                 entry = step.state.setdefault(request.param, {})
                 entry.clear()
                 entry.update(live)

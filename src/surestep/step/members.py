@@ -72,9 +72,14 @@ def remember(members: Iterable[Member], step: Step, entries: Sequence[Entry]) ->
 
 def address_table(members: list[Member], form: Format) -> Addresses:
     """Return the addresses for a kernel of this format, less those of the gradients."""
-    keys, pointers = members[0].format.keys, table_of([member.pointers for member in members])
-    lengths: Any = np.array([member.span.length for member in members], np.int64)
     table = np.zeros((len(members), FIRST_BUFFER + len(form.buffers)), np.int64)
+    if not all(member.pointers for member in members):  # For the norm, before there is any state.
+        return table
+    keys, pointers = (
+        members[0].format.keys,
+        table_of([member.pointers[: None if form.buffers else 2] for member in members]),
+    )
+    lengths: Any = np.array([member.span.length for member in members], np.int64)
     table[:, WEIGHT], table[:, STEP] = pointers[:, 0], pointers[:, 1]
     for column, buffer in enumerate(form.buffers, FIRST_BUFFER):
         table[:, column] = pointers[:, 1 + keys.index((buffer.follows or buffer).key)]

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from surestep._torch_private import copy_all
 from surestep.backends import devices, portable
-from surestep.backends.contract import GRAD, STEP, WEIGHT, Addresses
+from surestep.backends.contract import GRAD, NO_SIDE, STEP, WEIGHT, Addresses, SideData, Span
 from surestep.rules.declarations import GRAD_SCALE
+from surestep.rules.expressions import COLUMN, ROW
 from surestep.state.formats import BLOCK, Buffer
 from surestep.step import staging
 from surestep.step.batches import Batch
@@ -73,12 +74,16 @@ class InPieces(Pass):
         self.members = [piece.member for piece in pieces]
         self._route, self._variant = route, route.variant
         self._scratch = route.variant.rule.scratch
+        self._rows = {member: row for row, member in enumerate(self.members)}
         self._shifts = {piece.member: piece.offset - piece.start for piece in pieces}
         # A kernel that writes scratch in place of the weight leaves the counter to a later one.
-        self._ends_step = self._scratch != "weight"
+        self._ends_step = self._scratch != "weight" and not self._variant.rule.side.sums
+
+    def _spans(self, chunk: Chunk) -> list[Span]:
+        return [piece.span(self._rows[piece.member], self._ends_step) for piece in chunk.pieces]
 
     @abstractmethod
-    def run(self, step: Step, scratch: Tensor | None = None) -> None: ...
+    def run(self, step: Step, scratch: Tensor | None = None, side: SideData = NO_SIDE) -> None: ...
 
 
 def in_pieces(route: Route, pieces: list[Piece]) -> InPieces:
@@ -92,11 +97,12 @@ class Staged(InPieces):
         super().__init__(route, pieces)
         kernel = route.choice.kernel
         assert kernel is not None
-        self._copied = {WEIGHT: route.stages_weight, GRAD: route.stages_grad}
-        limit = _STAGED_CHUNK if any(self._copied.values()) else sys.maxsize
-        self._chunks = staging.chunks(pieces, self._variant.format.block, limit)
-        spans = ([piece.span(self._ends_step) for piece in c.pieces] for c in self._chunks)
-        self._launches = list(map(kernel.bind, spans))
+        staged = {WEIGHT: route.stages_weight, GRAD: route.stages_grad}
+        self._copied = [c for c, is_so in staged.items() if is_so and c in self._variant.streams]
+        limit = _STAGED_CHUNK if self._copied else sys.maxsize
+        may_cut = not any(each.kept in (ROW, COLUMN) for each in self._variant.rule.side.sums)
+        self._chunks = staging.chunks(pieces, self._variant.format.block, limit, may_cut)
+        self._launches = [kernel.bind(self._spans(chunk)) for chunk in self._chunks]
 
     @cached_property
     def _tables(self) -> list[Addresses]:
@@ -106,7 +112,9 @@ class Staged(InPieces):
             tables.append(table := address_table([piece.member for piece in chunk.pieces], form))
             for column, stream in self._variant.streams.items():
                 starts = [piece.start for piece in chunk.pieces]
-                if self._copied.get(column):
+                if stream.every > 1:  # Kernels find their own way in it.
+                    continue
+                if column in self._copied:
                     starts, table[:, column] = [piece.offset for piece in chunk.pieces], 0
                 elif stream.key == self._scratch:
                     starts = [piece.start + self._shifts[piece.member] for piece in chunk.pieces]
@@ -114,10 +122,14 @@ class Staged(InPieces):
                 table[:, column] += [stream.nbytes(start, form.block) for start in starts]
         return tables
 
-    def run(self, step: Step, scratch: Tensor | None = None) -> None:
-        streams, size, device = self._variant.streams, self._chunks[0].size, self._route.device
+    def run(self, step: Step, scratch: Tensor | None = None, side: SideData = NO_SIDE) -> None:
+        streams, size, device = (
+            self._variant.streams,
+            max(c.size for c in self._chunks),
+            self._route.device,
+        )
         homes = {WEIGHT: step.weights, GRAD: step.grads}
-        copied = [column for column, is_so in self._copied.items() if is_so]
+        copied = self._copied
         bases = {c: torch.empty(size, dtype=streams[c].dtype, device=device) for c in copied}
         if scratch is not None:
             bases[WEIGHT if self._scratch == "weight" else GRAD] = scratch
@@ -128,8 +140,8 @@ class Staged(InPieces):
                 table[:, GRAD] += [step.grads[p.member.position].data_ptr() for p in chunk.pieces]
             for column in copied:
                 chunk.gather(homes[column], bases[column])
-            launch(table, step.hyper)
-            if WEIGHT in copied:
+            launch(table, step.hyper, side)
+            if WEIGHT in copied and WEIGHT not in self._variant.read_only:
                 chunk.scatter(step.weights, bases[WEIGHT])
 
 
@@ -138,25 +150,38 @@ class Portable(InPieces):
 
     def __init__(self, route: Route, pieces: list[Piece]) -> None:
         super().__init__(route, pieces)
-        self._rows = {member: row for row, member in enumerate(self.members)}
         self._groups = sorted({member.span.group for member in self.members})
         places = [self._groups.index(member.span.group) for member in self.members]
         self._hyper_rows = torch.tensor(places, device=route.device)
         self._pieces = pieces
-        self._ended = [row for row, p in enumerate(pieces) if p.span(self._ends_step).is_last]
+        self._ended = [row for row, p in enumerate(pieces) if p.span(row, self._ends_step).is_last]
 
     @cached_property
     def _parts(self) -> list[tuple[Chunk, portable.SpanTable]]:
         """They are sized on the first run, when the state has taken its share of memory."""
         size = portable.scratch_bytes(self._variant)
-        return self._cut(self._pieces, staging.chunk_limit(self._route.device, size))
+        is_steady = bool(self._variant.rule.side.sums)
+        return self._cut(self._pieces, staging.chunk_limit(self._route.device, size, is_steady))
 
     def _cut(self, pieces: list[Piece], limit: int) -> list[tuple[Chunk, portable.SpanTable]]:
         form, parts = self._variant.format, []
         for chunk in staging.chunks(pieces, form.block, limit):
-            spans, rows = zip(*((p.span(), self._rows[p.member]) for p in chunk.pieces))
-            parts.append((chunk, portable.SpanTable(form, spans, rows, self._route.device)))
+            parts.append((chunk, portable.SpanTable(form, self._spans(chunk), self._route.device)))
         return [part for part in parts if part[0].size]
+
+    def _start(self, step: Step, side: SideData) -> tuple[list[Tensor], portable.Update]:
+        device, hyper = self._route.device, step.hyper
+        if self._variant.rule.side.sums:  # Which read no hyperparameter and no counter.
+            zeros = torch.zeros(len(self.members), 1, device=device)
+            return [], portable.Update(
+                self._variant, zeros.to(side.sums[0]), zeros[:, 0], False, side
+            )
+        rows = hyper.on_device(device, self._groups).index_select(
+            0, devices.in_use(self._hyper_rows)
+        )
+        counters = [step.state[step.params[m.position]]["step"].view(()) for m in self.members]
+        may_skip = (self._groups[0], GRAD_SCALE) in hyper.remote
+        return counters, portable.Update(self._variant, rows, torch.stack(counters), may_skip, side)
 
     def _homes(self, step: Step, stream: Buffer) -> Homes:
         if stream.key in ("weight", "grad"):
@@ -169,14 +194,9 @@ class Portable(InPieces):
             homes[member.position] = home[start:].view(stream.dtype) if first else home
         return homes
 
-    def run(self, step: Step, scratch: Tensor | None = None) -> None:
-        device, hyper, streams = self._route.device, step.hyper, self._variant.streams
-        if (queue := devices.current_stream(device)) is not None:
-            self._hyper_rows.record_stream(queue)
-        rows = hyper.on_device(device, self._groups).index_select(0, self._hyper_rows)
-        counters = [step.state[step.params[m.position]]["step"].view(()) for m in self.members]
-        may_skip = (self._groups[0], GRAD_SCALE) in hyper.remote
-        update = portable.Update(self._variant, rows, torch.stack(counters), may_skip)
+    def run(self, step: Step, scratch: Tensor | None = None, side: SideData = NO_SIDE) -> None:
+        device, variant, streams = self._route.device, self._variant, self._variant.streams
+        counters, update = self._start(step, side)
         homes = {column: self._homes(step, stream) for column, stream in streams.items()}
 
         def carry(chunk: Chunk, column: int, array: Tensor, is_back: bool) -> Tensor:
@@ -191,8 +211,9 @@ class Portable(InPieces):
             return array
 
         def updated(chunk: Chunk, spans: portable.SpanTable) -> dict[str, Tensor]:
-            arrays, make = {}, torch.zeros if chunk.is_padded else torch.empty
+            arrays = {}
             for column, stream in streams.items():
+                make = torch.zeros if chunk.is_padded or stream.every > 1 else torch.empty
                 array = make(spans.blocks, stream.per_block, dtype=stream.real_dtype, device=device)
                 arrays[stream.key] = carry(chunk, column, array, is_back=False)
             return update.apply(spans, arrays)
@@ -201,16 +222,16 @@ class Portable(InPieces):
         while done < len(self._parts):
             chunk, spans = self._parts[done]
             try:
-                new = updated(chunk, spans)
+                new: dict[str, Tensor] | None = updated(chunk, spans)
             except Exception as error:
                 if chunk.size <= staging.SMALLEST_CHUNK or not devices.shortage(error):
                     raise
-                new = {}
-            if not new:  # Only here has the error let go of the memory.
+                new = None
+            if new is None:  # Only here has the error let go of the memory.
                 self._parts[done : done + 1] = self._cut(chunk.pieces, chunk.size // 2)
                 continue
-            for column in streams.keys() - {GRAD}:
+            for column in streams.keys() - variant.read_only:
                 carry(chunk, column, new.pop(streams[column].key), is_back=True)
             done += 1
-        after = update.counters().unbind()
+        after = update.counters().unbind() if self._ended else ()
         copy_all([counters[row] for row in self._ended], [after[row] for row in self._ended])

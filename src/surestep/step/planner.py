@@ -51,7 +51,11 @@ class Planner:
             step.hyper = step.hyper.scaled(step.scale)
 
         # Holding signals back would take longer than a small update.
-        is_atomic = len(writes) == 1 and writes[0].is_atomic and not (is_new or step.on_update)
+        is_atomic = (
+            len(writes) == 1
+            and writes[0].is_atomic
+            and not (is_new or step.on_update or step.on_end)
+        )
         with nullcontext() if is_atomic else interrupts.Hold():
             if is_new:
                 self._adopt(plan, step)
@@ -60,6 +64,8 @@ class Planner:
                 each.run(step)
                 if step.on_update:
                     step.on_update([step.params[member.position] for member in each.members])
+            if step.on_end:
+                step.on_end(step)
 
     def _key(self, step: Step) -> list[object]:
         """Return all that a plan depends on, other than what its batches guard."""

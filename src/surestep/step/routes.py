@@ -1,13 +1,15 @@
 """A route: the kernel and the backend that update a parameter, and what they need copied."""
 
+import warnings
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from surestep import backends
-from surestep.backends.contract import UnavailableError, Variant
-from surestep.state.formats import HALF_DTYPES, REAL_DTYPES
+from surestep.backends.contract import FallbackWarning, UnavailableError, Variant
+from surestep.rules.cuts import NORM
+from surestep.state.formats import HALF_DTYPES, REAL_DTYPES, slot_format
 from surestep.state.layout import Layout, has_address
 from surestep.step.inputs import Request
 
@@ -19,6 +21,8 @@ class Route(NamedTuple):
     stages_weight: bool
     stages_grad: bool
     addressable: bool
+    backend: str
+    """The one that was asked for."""
 
 
 def scratch_dtype(weight: torch.dtype, device: torch.device) -> torch.dtype:
@@ -26,6 +30,19 @@ def scratch_dtype(weight: torch.dtype, device: torch.device) -> torch.dtype:
     if weight == torch.float64:
         return weight
     return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def for_norm(route: Route, is_dense: bool) -> Route:
+    """Return the route on which the gradients of this one are measured."""
+    dtype = route.variant.grad_dtype
+    variant = Variant(NORM, slot_format((), dtype, 0, None, "nearest"), dtype, dtype, False)
+    choice = backends.choose(route.backend, variant, route.device, route.addressable)
+    if choice.reason and route.choice.kernel:
+        message = f"surestep measures the gradients with slower torch ops: {choice.reason}."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    return route._replace(
+        variant=variant, choice=choice, stages_weight=False, stages_grad=not is_dense
+    )
 
 
 def routes(request: Request, weight: Tensor, grad: Tensor, layout: Layout) -> tuple[Route, ...]:
@@ -36,10 +53,15 @@ def routes(request: Request, weight: Tensor, grad: Tensor, layout: Layout) -> tu
         operands = {"weight": weight, "grad": grad}
         dtypes = {name: REAL_DTYPES[tensor.dtype] for name, tensor in operands.items()}
         form, is_final = request.format, rule.scratch != "weight"
+        form = form.part_for(rule, is_final)
         if rule.scratch:
             dtypes[rule.scratch] = scratch_dtype(dtypes["weight"], device)
-            form = form.part_for(rule, is_final)
-        rounds = is_final and dtypes["weight"] in HALF_DTYPES and not form.compensated
+        rounds = (
+            is_final
+            and not rule.side.sums
+            and dtypes["weight"] in HALF_DTYPES
+            and not form.compensated
+        )
         stochastic = rounds and options.weight_rounding != "nearest"
         variant = Variant(rule, form, dtypes["weight"], dtypes["grad"], stochastic)
         try:
@@ -50,5 +72,7 @@ def routes(request: Request, weight: Tensor, grad: Tensor, layout: Layout) -> tu
             choice.kernel is None or not (name == rule.scratch or layout.is_dense(tensor))
             for name, tensor in operands.items()
         )
-        found.append(Route(variant, device, choice, stages_weight, stages_grad, addressable))
+        found.append(
+            Route(variant, device, choice, stages_weight, stages_grad, addressable, options.backend)
+        )
     return tuple(found)

@@ -30,10 +30,10 @@ class Piece(NamedTuple):
     stop: int
     offset: int = 0
 
-    def span(self, ends_step: bool = True) -> Span:
-        length, group, key, first_block, _ = self.member.span
-        is_last = ends_step and self.stop == length
-        return Span(self.stop - self.start, group, key, first_block + self.start // BLOCK, is_last)
+    def span(self, member: int, ends_step: bool) -> Span:
+        length, group, key, first_block, _, _, _, *shape = self.member.span
+        is_last, block = ends_step and self.stop == length, first_block + self.start // BLOCK
+        return Span(self.stop - self.start, group, key, block, is_last, member, self.start, *shape)
 
 
 def whole(members: Iterable[Member]) -> list[Piece]:
@@ -66,6 +66,11 @@ class Chunk:
         views, copies = [], []
         for member, start, stop, offset in self.pieces:
             tensor, layout, source = homes[member.position], member.layout, scratch
+            if buffer is not None and buffer.every > 1:
+                first = -(member.span.phase + start) % buffer.every
+                copies.append(scratch[offset + first : offset + stop - start : buffer.every])
+                views.append(tensor[(start + first) // buffer.every :][: len(copies[-1])])
+                continue
             if buffer is not None:
                 start, stop, offset = (buffer.length(n, self.block) for n in (start, stop, offset))
                 boxes = [(layout.flat(tensor) if buffer.shaped else tensor)[start:stop]]
@@ -82,11 +87,16 @@ class Chunk:
         return views, copies
 
 
-def chunks(pieces: list[Piece], block: int, limit: int) -> list[Chunk]:
-    """Pack pieces into chunks of at most `limit` real numbers. All but the last are full."""
+def chunks(pieces: list[Piece], block: int, limit: int, may_cut: bool = True) -> list[Chunk]:
+    """Pack pieces into chunks of at most `limit` real numbers.
+
+    All but the last are full. Unless it `may_cut`, a larger piece is a chunk of its own.
+    """
     found, limit = [Chunk(block)], max(limit // block, 1) * block
     for member, start, stop, _ in pieces:
-        while stop - start > (room := limit - found[-1].size):
+        if not may_cut and found[-1].size and stop - start > limit - found[-1].size:
+            found.append(Chunk(block))
+        while may_cut and stop - start > (room := limit - found[-1].size):
             if room:
                 found[-1].add(member, start, start := start + room)
             found.append(Chunk(block))
@@ -94,8 +104,12 @@ def chunks(pieces: list[Piece], block: int, limit: int) -> list[Chunk]:
     return found
 
 
-def chunk_limit(device: torch.device, bytes_each: float) -> int:
-    """Return how many elements torch's ops should take at a time, if each needs this scratch."""
+def chunk_limit(device: torch.device, bytes_each: float, is_steady: bool = False) -> int:
+    """Return how many elements torch's ops should take at a time, if each needs this scratch.
+
+    A steady limit is lower, and so seldom follows the free memory. Replicas then add in one order.
+    """
     if device.type == "cpu":
         return _CPU_CHUNK
-    return max(int(min(_SCRATCH, devices.free_bytes(device) / 2) / bytes_each), SMALLEST_CHUNK)
+    room = min(_SCRATCH / 2 if is_steady else _SCRATCH, devices.free_bytes(device) / 2)
+    return max(int(room / bytes_each), SMALLEST_CHUNK)

@@ -108,7 +108,7 @@ def describe(optimizer: Optimizer) -> Report:
 def _row(request: Request, entry: Entry, keeper: Keeper) -> ParameterReport:
     param, form, bits = request.param, request.format, request.options.state_bits
     weight = subclasses.unwrapped(shards.local(param))
-    layout = keeper.layout(entry, weight)
+    layout = keeper.layout(entry, weight, form)
     name = request.label.removeprefix("parameter ").strip("'")
     facts = name, tuple(param.shape), layout.numel, weight.dtype, weight.device
     is_frozen = not (param.requires_grad or entry or param.grad is not None)
@@ -119,7 +119,8 @@ def _row(request: Request, entry: Entry, keeper: Keeper) -> ParameterReport:
     if isinstance(form, SlotFormat) and form.slots and bits not in (None, form.bits):
         is_wide = form.is_complex or form.bits == 64
         cause = "fp64 and complex weights" if is_wide else f"under {MIN_QUANTISED:,} elements"
-        notes.append(f"{cause}: full-width state")
+        is_rules = not is_wide and param.numel() >= MIN_QUANTISED
+        notes.append("the rule needs this width" if is_rules else f"{cause}: full-width state")
     grad = weight if param.grad is None or param.grad.is_sparse else shards.local(param.grad)
     try:
         found = routes(request, weight, subclasses.unwrapped(grad), layout)

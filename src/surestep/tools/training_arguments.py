@@ -24,12 +24,19 @@ class _FromArguments(Mapping[str, Any]):
         self._args, self._keys = args, keys
         betas = inspect.signature(optimizer).parameters.get("betas")
         self._own_betas = betas.default if betas else _ADAMS_BETAS
+        self._own_lr = (
+            inspect.signature(optimizer).parameters["lr"].default
+            if optimizer._finds_its_lr
+            else None
+        )
 
     def _current(self) -> dict[str, Any]:
         args = self._args
         choices = zip((args.adam_beta1, args.adam_beta2), _ADAMS_BETAS, self._own_betas)
         betas = tuple(own if given == usual else given for given, usual, own in choices)
-        offered = {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon}
+        is_usual = args.learning_rate == getattr(type(args), "learning_rate", None)
+        lr = self._own_lr if self._own_lr and is_usual else args.learning_rate
+        offered = {"lr": lr, "betas": (*betas, *self._own_betas[2:]), "eps": args.adam_epsilon}
         if "weight_decay" in self._keys:
             offered["weight_decay"] = args.weight_decay
         return {key: value for key, value in offered.items() if key in self._keys}
@@ -103,11 +110,18 @@ def checked_keywords(
             "weight_decay would have no effect here, since Trainer sets it in each group that it "
             "builds. Set it in the TrainingArguments."
         )
-    keys = {each.key for each in optimizer._rule_type.hyperparameters}
+    # An eps that is a pair is not Adam's.
+    keys = {each.key for each in optimizer._settable() if each.key != "eps" or each.index is None}
+    usual = (
+        {}
+        if config.flag("relative_step", options.get("relative_step"))
+        else optimizer._trainer_defaults
+    )
+    keys -= set() if usual is optimizer._trainer_defaults else {"lr"}
     if not (sets_decay or "embedding_bits" in options):
         keys.discard("weight_decay")
     given: Any = _FromArguments(args, optimizer, keys)
-    keywords = ChainMap(options, given)
+    keywords = ChainMap(options, given, dict(usual))
     try:
         own = {key: value for key, value in keywords.items() if key != "embedding_bits"}
         inspect.signature(optimizer).bind_partial(**own)

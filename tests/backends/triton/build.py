@@ -10,12 +10,17 @@ import zlib
 
 import torch
 
+import surestep
 from benchmarks import instructions, no_gpu
+from benchmarks.instructions import variants_of
 from surestep.rules.adam import Adam
 from surestep.rules.copying import Decode, Encode
+from surestep.rules.cuts import NORM
+from surestep.rules.declarations import Side
 from surestep.rules.lion import Lion
 from surestep.rules.muon import Descent, Momentum
 from surestep.rules.sgd import SGD
+from tests.rules.every_sum import EverySum
 from tests.rules.invented import TwoSpeedRule
 from tests.support import BF16, FP16, FP32, micro_variant, variant
 
@@ -43,11 +48,19 @@ VARIANTS = {
     "micro fp64": micro_variant(FP64, "nearest", 16),
     "micro bf16 compensated": micro_variant(BF16, "compensated", 32),
 }
+VARIANTS["norm"] = variant(BF16, None, rule=NORM)
+for name, kind, dtype, options in [
+    ("prodigy 4-bit", surestep.Prodigy, BF16, {"state_bits": 4, "slice_p": 11}),
+    ("adafactor fp32", surestep.Adafactor, FP32, {}),
+    ("every sum 8-bit", EverySum, FP16, {"state_bits": 8, "weight_rounding": "compensated"}),
+    ("every sum fp64", EverySum, FP64, {}),
+]:
+    VARIANTS |= {f"{name} {i}": each for i, each in enumerate(variants_of(kind, dtype, **options))}
 
 
 def facts(name, target):
     compiled = no_gpu.compile_kernels(VARIANTS[name], target)
-    update = compiled["update"]
+    *_, update = compiled.values()
     if target == "gfx942":
         return {"size": len(update.asm["hsaco"])}
     code = no_gpu.sass(update)
@@ -62,7 +75,7 @@ def facts(name, target):
     opcodes = list(map(instructions.opcode, code.values()))
     for kind in ("LDG", "STG"):
         result[kind] = sum(op.startswith(kind) and ".128" in op for op in opcodes)
-    if target == "sm_90" and VARIANTS[name].is_elementwise:
+    if target == "sm_90" and VARIANTS[name].is_elementwise and VARIANTS[name].rule.side == Side():
         result["shared-memory stores"] = instructions.shared_stores(instructions.fast_path(code))
     return result
 

@@ -52,9 +52,9 @@ def test_the_kernels_compile(target, tmp_path):
         pytest.skip("this Triton is older than that GPU")
     if target == "gfx942" and TRITON < "3.5" and not LINKER:
         pytest.skip("this Triton needs LLVM's linker for that GPU: install lld-19")
-    names = [] if EVERY_KIND else ["bf16 4-bit"]
+    names = [] if EVERY_KIND else ["bf16 4-bit", "norm"]
     kernels = built(target, tmp_path, *names, TRITON_HIP_LLD_PATH=LINKER)
-    assert len(kernels) == (len(WIDE_ACCESSES) if EVERY_KIND else 1)
+    assert kernels.keys() >= {*(names or WIDE_ACCESSES)}
     assert all(facts["size"] > 0 and not facts.get("clobbered") for facts in kernels.values())
 
 
@@ -66,6 +66,12 @@ def test_sm_90_code_has_16_byte_accesses_and_keeps_its_tile_in_registers(tmp_pat
         if not name.startswith("micro"):
             assert facts["spilled"] == 0, name
             assert facts["shared-memory stores"] == 0 or TRITON < "3.3", name
+
+
+def test_kernels_with_sums_keep_their_tile_in_registers(tmp_path):
+    names = ["prodigy 4-bit 0", "adafactor fp32 0", "adafactor fp32 2"]
+    for name, facts in built("sm_90", tmp_path, *names).items():
+        assert (facts["clobbered"], facts["spilled"]) == ([], 0), name
 
 
 def test_the_disk_cache_never_serves_a_kernel_of_other_source(tmp_path):

@@ -237,6 +237,36 @@ def test_a_signal_between_two_backward_passes_waits_for_the_step():
     assert seen == [[2, 2], [2, 2]]
 
 
+WITH_SUMS = [
+    Setup("prodigy", surestep.Prodigy, BF16, {"state_bits": 8, "slice_p": 3, "d0": 0.01}),
+    Setup("adafactor", surestep.Adafactor, BF16, {"relative_step": False, "beta1": 0.9}),
+    Setup("schedule-free", surestep.AdamWScheduleFree),
+]
+
+
+@pytest.mark.parametrize("backend", ["triton", "portable"])
+@pytest.mark.parametrize("setup", WITH_SUMS, ids=str)
+def test_a_step_with_sums_never_waits(setup, backend):
+    optimizer = setup.build(setup.params(GPU), Target(backend, GPU.device), max_grad_norm=1.0)
+    getattr(optimizer, "train", bool)()
+    train(optimizer, steps=2)
+    with no_waits():
+        optimizer.step()
+
+
+@pytest.mark.parametrize("setup", WITH_SUMS, ids=str)
+def test_a_replayed_graph_with_sums_equals_ordinary_steps(setup):
+    replayed, plain = pair(setup, lr=torch.tensor(0.1, device="cuda"))
+    for optimizer in (replayed, plain):
+        getattr(optimizer, "train", bool)()
+    train(replayed, plain, steps=1)
+    graph = captured(replayed)
+    for step in (graph.replay, plain.step) * 3:
+        step()
+    assert_identical(snapshot(replayed), snapshot(plain))
+    assert_identical(*(each.state_dict()["param_groups"] for each in (replayed, plain)))
+
+
 def test_a_replayed_graph_of_muon_equals_ordinary_steps():
     setup, shapes = Setup("muon", surestep.Muon, BF16, {"state_bits": 8}), [(67, 65), (24, 200)]
     lr = torch.tensor(0.1, device="cuda")

@@ -19,7 +19,7 @@ from tests.support import FP32, INTERPRETER, TARGETS, refused, set_gradients, tr
 if INTERPRETER not in TARGETS:
     pytest.skip("needs Triton's interpreter", allow_module_level=True)
 
-from surestep.backends.triton import kernel, port
+from surestep.backends.triton import kernel, port, source
 
 VARIANT = variant(FP32, 32)
 ADDRESSES = np.arange(10, dtype=np.int64).reshape(2, 5) * 4096
@@ -43,7 +43,7 @@ class Gpus:
             lambda t, where, **how: self.upload(t, where, **how) if how else move(t, where),
         )
         monkeypatch.setattr(port.GpuPort, "scratch", lambda p, _: SimpleNamespace(home=p.device))
-        monkeypatch.setattr(kernel.source, "entry", lambda *_, **__: self)
+        monkeypatch.setattr(source, "entry", lambda *_, **__: self)
 
     @contextmanager
     def guard(self, device):
@@ -153,7 +153,8 @@ def test_the_kernel_uses_64_bit_offsets():
     tensors = [torch.ones(5), torch.ones(5), torch.zeros(()), torch.zeros(5), torch.zeros(5)]
     addresses = np.array([[t.data_ptr() - 4 * 2**32 * t.dim() for t in tensors]], np.int64)
     launch = kernel.load(VARIANT, torch.device("cpu")).bind([Span(2**32 + 5, 0, 0, 0, True)])
-    launch._tiles, launch._spans[0, -1] = launch._tiles[:1], -(2**21)
+    tables = launch._tables
+    tables.tiles, tables._spans[0, -1] = tables.tiles[:1], -(2**21)
     launch(addresses, Hyper(np.array([[1, 1, 0.25, 0.9, 0.999, 0, 0]]), {}))
     torch.testing.assert_close(tensors[0], torch.full((5,), 0.75))
 

@@ -7,6 +7,7 @@ second loop writes each block. At 16 and 8 bits, stored values must be tame (see
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 
@@ -20,6 +21,7 @@ from surestep.backends.llvm.simd import (
     I32,
     Array,
     Value,
+    Variable,
     concatenate,
     fma,
     maximum,
@@ -75,6 +77,36 @@ class Plain:
 
     def write(self, block: Value) -> None:
         pass
+
+
+class Sampled(Plain):
+    """Holds every so manyth element. They pass through a block on the stack, among zeros."""
+
+    def __init__(self, work: Work, tile: Tile, key: str) -> None:
+        super().__init__(work, tile, key)
+        self._kept, self._every = work.arrays[key], work.variant.format.every
+        self.codes = tile.function.scratch(self._kept.element, BLOCK)
+
+    def _places(self) -> Iterator[tuple[Value, Value]]:
+        """Loop over the block's samples: each one's place in the block, and in the slot."""
+        work, function = self.work, self.tile.function
+        first = work.first_sample(self._block, self._every)
+        index = Variable(function, (work.first + self._block * BLOCK + first) // self._every)
+        for place in function.loop(first, work.block_length, self._every):
+            yield place, index.value
+            index.value += 1
+
+    def open(self, block: Value) -> None:
+        self._block = block
+        self.tile.function.zero_bytes(
+            self.codes.address, BLOCK * self.work.variant.compute_dtype.itemsize
+        )
+        for place, index in self._places():
+            self.codes[place] = self._kept[index]
+
+    def close(self) -> None:
+        for place, index in self._places():
+            self._kept[index] = self.codes[place]
 
 
 class Bfloat16(Plain):

@@ -7,10 +7,11 @@ counters, so Python never sees weights and counters out of line.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
-from surestep.backends.contract import FIRST_BUFFER, GRAD, NO_GRADIENT, STEP, Span, Variant
+from surestep.backends.contract import GRAD, NO_GRADIENT, STEP, Span, Variant
 from surestep.backends.llvm import counter, halves
 from surestep.backends.llvm.compiler import has_avx512
 from surestep.backends.llvm.lanes import Order
@@ -21,16 +22,19 @@ from surestep.state.formats import BLOCK, RESIDUAL, Buffer
 # The fields of a job, all int64: two counters, two counts, and the addresses of four tables.
 NEXT_TASK, DONE_TASKS, TASK_COUNT, SPAN_COUNT, TASKS, SPANS, ADDRESSES, HYPER = range(8)
 JOB_FIELDS = 8
-SUMS = HYPER
-"""The norm has no hyperparameters, and writes a table in their place."""
+AREAS = HYPER
+"""A kernel of sums has no hyperparameters. In their place is an area for each task and each sum."""
+AREA_FIELDS = 4
+"""The area's address, the index and the number of its outputs, and the address of the output 0."""
 TASK_FIELDS = 3
 """A task is a span's index, and the start and length of a part of it."""
 
 _BLOCKS_AHEAD = 4
 """From 2 to 8 gain about a twentieth with narrow state, and lose as much with fp32 state."""
 
-_GROUP, _NOISE_KEY, _NOISE_BLOCK, _IS_LAST = (
-    Span._fields.index(name) for name in ("group", "noise_key", "noise_block", "is_last")
+_GROUP, _NOISE_KEY, _NOISE_BLOCK, _IS_LAST, _START, _PHASE = (
+    Span._fields.index(name)
+    for name in ("group", "noise_key", "noise_block", "is_last", "start", "phase")
 )
 
 
@@ -48,11 +52,25 @@ class Work:
     """The number of this step, from 1, as fp64."""
     noise: SpanNoise
     order: Order
+    span: Array
+    row: Array
+    """The span's fields and its addresses."""
+    first: Value
+    """The index of the first block's first element among this rank's of the parameter."""
 
-    def __post_init__(self) -> None:
-        self.weights = halves.Weights(
+    @cached_property
+    def weights(self) -> halves.Weights:
+        return halves.Weights(
             self.variant, self.order, self.arrays["weight"], self.arrays.get(RESIDUAL)
         )
+
+    @property
+    def areas(self) -> Array:
+        return self.hyper.view(I64)
+
+    def first_sample(self, block: Value, every: int) -> Value:
+        """Return the place in a block of the first element that a sampled slot keeps."""
+        return (every - (self.span[_PHASE] + self.first + block * BLOCK) % every) % every
 
     @property
     def is_tame(self) -> bool:
@@ -75,7 +93,7 @@ class Work:
     def prefetch(self, block: Value) -> None:
         """Ask for the memory of a later block."""
         for buffer in self.variant.streams.values():
-            if buffer.follows is None:
+            if buffer.follows is None and buffer.every == 1:
                 start = self.block_of(buffer.key, block + _BLOCKS_AHEAD).view(I8)
                 for line in range(0, _block_bytes(buffer), 64):
                     start.prefetch(line)
@@ -99,8 +117,9 @@ def is_narrow(variant: Variant) -> bool:
 
 
 def _order(variant: Variant) -> Order:
-    """Choose the lanes' order. MicroAdam's positions need that of memory."""
-    return Order(evens_first=variant.is_elementwise and is_narrow(variant) and not has_avx512())
+    """Choose the lanes' order. MicroAdam's positions and sums need that of memory."""
+    is_free = variant.is_elementwise and not variant.rule.side.sums
+    return Order(evens_first=is_free and is_narrow(variant) and not has_avx512())
 
 
 def tasks(function: Function, job: Array) -> Iterator[tuple[Value, Value, Value, Value]]:
@@ -119,21 +138,37 @@ def _has_gradient(row: Array) -> Value:
 def emit(function: Function, variant: Variant, update: Update) -> None:
     """Emit the function that each thread runs."""
     job = Array.at(function.argument, I64)
-    columns = FIRST_BUFFER + len(variant.format.buffers)
+    sums = len(variant.rule.side.sums)
+    columns = variant.width + variant.has_side * (1 + len(variant.rule.side.vectors))
     spans, addresses = Array.at(job[SPANS], I64), Array.at(job[ADDRESSES], I64)
 
-    for _, owner, start, length in tasks(function, job):
+    for task, owner, start, length in tasks(function, job):
         span, row = spans + owner * len(Span._fields), addresses + owner * columns
-        hyper = Array.at(job[HYPER], F64) + span[_GROUP] * variant.rule.width()
+        place = task * (sums * AREA_FIELDS) if sums else span[_GROUP] * variant.rule.width()
+        hyper = Array.at(job[HYPER], F64) + place
         with function.when(_has_gradient(row)):
             _emit_task(function, variant, update, span, row, hyper, start, length)
 
         with function.when(((job + DONE_TASKS).fetch_and_increment() + 1).equals(job[TASK_COUNT])):
+            if sums:
+                _add_areas(function, Array.at(job[AREAS], I64), job[TASK_COUNT] * sums)
+                continue
             for index in function.loop(0, job[SPAN_COUNT]):
                 is_last = spans[index * len(Span._fields) + _IS_LAST] > 0
                 with function.when(is_last & _has_gradient(addresses + index * columns)):
                     count = Array.at(addresses[index * columns + STEP], F32)
                     count[0] = counter.advanced(count[0])
+
+
+def _add_areas(function: Function, areas: Array, count: Value) -> None:
+    """Add the areas to the outputs in order, so that it does not matter which thread had which."""
+    for index in function.loop(0, count):
+        address, first, length, output = (
+            areas[index * AREA_FIELDS + i] for i in range(AREA_FIELDS)
+        )
+        source, target = Array.at(address, F64), Array.at(output, F64) + first
+        for at in function.loop(0, length):
+            target[at] = target[at] + source[at]
 
 
 def _emit_task(
@@ -146,10 +181,13 @@ def _emit_task(
     start: Value,
     length: Value,
 ) -> None:
-    block, streams = variant.format.block, variant.streams
+    block = variant.format.block
+    streams = {column: b for column, b in variant.streams.items() if b.every == 1}
     order = _order(variant)
     whole, rest = length // block, length % block
-    step = counter.next_step(Array.at(row[STEP], F32)[0]).to(F64)
+    step = function.constant(F64, 1.0)
+    if not variant.rule.side.sums:
+        step = counter.next_step(Array.at(row[STEP], F32)[0]).to(F64)
     scratch = {c: function.scratch(I8, _block_bytes(b)).address for c, b in streams.items()}
     tail_bytes = {
         column: (rest.constant(b.per_block) if b.padded else rest) * b.real_dtype.itemsize
@@ -171,10 +209,14 @@ def _emit_task(
             b.key: Array.at(select(is_tail, scratch[c], homes[c]), halves.ELEMENTS[b.real_dtype])
             for c, b in streams.items()
         }
+        for column in variant.streams.keys() - streams.keys():  # These find their own way.
+            buffer = variant.streams[column]
+            arrays[buffer.key] = Array.at(row[column], halves.ELEMENTS[buffer.real_dtype])
         noise_block = span[_NOISE_BLOCK] + first * (block // BLOCK)
         noise = SpanNoise(span[_NOISE_KEY], step.to(I64), noise_block, order, variant.lane_stride)
         blocks, real = select(is_tail, 1, whole), select(is_tail, rest, rest.constant(block))
-        update(function, Work(variant, arrays, blocks, real, hyper, step, noise, order))
+        where = span, row, span[_START] + first * block
+        update(function, Work(variant, arrays, blocks, real, hyper, step, noise, order, *where))
 
         with function.when(is_tail):
             for column in streams:

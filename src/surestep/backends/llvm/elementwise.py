@@ -1,17 +1,35 @@
 """Any elementwise rule for the CPU: the loops, loads and stores around its program."""
 
+from collections.abc import Mapping, Sequence
+
 from surestep.backends.contract import Variant
-from surestep.backends.llvm.codecs import CODECS, Plain, Unsigned4
+from surestep.backends.llvm import side
+from surestep.backends.llvm.codecs import CODECS, Plain, Sampled, Unsigned4
 from surestep.backends.llvm.driver import Work, is_narrow
 from surestep.backends.llvm.noise import Noise, next_hashes
 from surestep.backends.llvm.ops import OPS
-from surestep.backends.llvm.simd import F32, F64, I32, LANES, Function, Value, minimum
+from surestep.backends.llvm.simd import (
+    F32,
+    F64,
+    I32,
+    LANES,
+    Array,
+    Function,
+    Value,
+    minimum,
+)
 from surestep.backends.llvm.tile import TILE, Tile
 from surestep.rules import tracing
-from surestep.rules.expressions import Expr, Rate, apply, leaf, sqrt
-from surestep.rules.tracing import Program, evaluate, nodes, passes_on_overflow, stored
+from surestep.rules.declarations import Slot
+from surestep.rules.expressions import ELEMENT, ROW, Expr, Rate, apply, leaf, nodes
+from surestep.rules.tracing import Program, evaluate, passes_on_overflow, stored
+from surestep.rules.vocabulary import sqrt
 from surestep.state.formats import BLOCK, SlotFormat
 from surestep.state.noise import nearest_hash
+
+
+def _codec(form: SlotFormat, slot: Slot) -> type[Plain]:
+    return Sampled if slot.is_sampled else CODECS[form.widths[slot.key], slot.signed]
 
 
 def _in_codec_terms(variant: Variant, form: SlotFormat) -> Program:
@@ -20,11 +38,13 @@ def _in_codec_terms(variant: Variant, form: SlotFormat) -> Program:
     The unit then joins the rule's coefficients, which saves a multiply for each element.
     """
     terms = {}
-    for index, slot in enumerate(form.slots if form.is_quantised else ()):
-        unit = leaf("unit", Rate.BLOCK, index)
+    for index, slot in enumerate(form.slots):
+        if form.widths[slot.key] > 8:
+            continue
+        unit = leaf("unit", ROW, index)
         terms[stored(index)] = unit * stored(index)
-        if CODECS[form.bits, slot.signed] is Unsigned4:
-            terms[sqrt(stored(index))] = sqrt(unit) * leaf("root", Rate.ELEMENT, index)
+        if _codec(form, slot) is Unsigned4:
+            terms[sqrt(stored(index))] = sqrt(unit) * leaf("root", ELEMENT, index)
     return variant.program.substituted(terms)
 
 
@@ -35,7 +55,7 @@ def _tamed(program: Program) -> Program:
     """
     inputs = {tracing.WEIGHT, tracing.GRADIENT}
     for node in nodes(program.slots) if len(program.slots) > 1 else ():
-        without = program.substituted({node: leaf("cut", Rate.ELEMENT)})
+        without = program.substituted({node: leaf("cut", ELEMENT)})
         # Taming turns NaN into infinity, which a clip, for example, would make finite.
         is_safe = all(passes_on_overflow(slot, node) for slot in program.slots)
         if node.rate == Rate.ELEMENT and is_safe and inputs.isdisjoint(nodes(without.slots)):
@@ -60,6 +80,8 @@ def _carried(program: Program) -> list[Expr] | None:
 
 def _coefficients(function: Function, work: Work, program: Program) -> dict[Expr, Value]:
     def read(node: Expr) -> Value:
+        if node.op == "scalar":
+            return Array.at(work.row[work.variant.width], F64)[node.detail]
         return work.step if node is tracing.STEP else work.hyper[node.detail]
 
     ops = {**OPS, "constant": lambda value: function.constant(F64, value)}
@@ -72,8 +94,16 @@ class _Vector:
     """The program's values for 16 elements."""
 
     def __init__(
-        self, work: Work, codecs: list[Plain], block: Value, offset: int, known: dict[Expr, Value]
+        self,
+        work: Work,
+        codecs: Mapping[int, Plain],
+        block: Value,
+        offset: int,
+        known: dict[Expr, Value],
+        vectors: Sequence[Array] = (),
     ) -> None:
+        """`vectors` have the values of the rule's vectors for this block."""
+        self._block, self._vectors = block, vectors
         self._work, self._codecs, self._offset, self._known = work, codecs, offset, dict(known)
         self._index = block * BLOCK + offset
 
@@ -90,7 +120,15 @@ class _Vector:
             case "remaining":
                 length = work.block_length.to(I32)
                 positions = length.vector([self._offset + i for i in work.order.positions])
-                return (length - positions).to(F32)
+                return work.narrow((length - positions).to(F32))[0]
+            case "sampled":
+                first = work.first_sample(self._block, node.detail).to(I32)
+                positions = first.vector(
+                    [(self._offset + i) % node.detail for i in work.order.positions]
+                )
+                return work.narrow(positions.equals(first).to(I32).to(F32))[0]
+            case "vector":
+                return work.order.to_lanes(self._vectors[node.detail].load(self._offset))
             case "unit":
                 return self._codecs[int(node.detail)].unit
             case "root":
@@ -109,10 +147,38 @@ def _input_sums(function: Function, work: Work, tile: Tile, start: Value, count:
         return zero.splat(TILE)
     parts = function.scratch(I32, TILE * 8)
     for block in tile.blocks(start, count):
-        vectors = [_Vector(work, [], block, offset, {}) for offset in range(0, BLOCK, LANES)]
+        vectors = [_Vector(work, {}, block, offset, {}) for offset in range(0, BLOCK, LANES)]
         bits = [vector.value(x).view(I32) for vector in vectors for x in work.variant.noise_inputs]
         parts[tile.row * 8] = sum(bits, zero.splat()).reduce(Value.__add__, to=8)
     return parts.load(0, TILE * 8).reduce_runs(Value.__add__, to=TILE)
+
+
+def _codecs(work: Work, tile: Tile, form: SlotFormat) -> dict[int, Plain]:
+    used = [(index, slot) for index, slot in enumerate(form.slots) if slot.key in work.arrays]
+    return {index: _codec(form, slot)(work, tile, slot.key) for index, slot in used}
+
+
+def add_sums(function: Function, work: Work) -> None:
+    """Emit the code that adds the terms of `work` to its task's areas."""
+    form = work.variant.format
+    assert isinstance(form, SlotFormat)
+    program, tile = _in_codec_terms(work.variant, form), Tile(function, len(form.slots), 0)
+    coefficients, codecs = _coefficients(function, work, program), _codecs(work, tile, form)
+    adders = [side.Adder(function, work, index) for index in range(len(program.terms))]
+    for start in function.loop(0, work.blocks, TILE):
+        vectors = side.spread(function, work, start, count := minimum(work.blocks - start, TILE))
+        for block in tile.blocks(start, count):
+            for codec in codecs.values():
+                codec.open(block)
+            here = [vector + tile.row * BLOCK for vector in vectors]
+            for offset in range(0, BLOCK, LANES):
+                vector = _Vector(work, codecs, block, offset, coefficients, here)
+                for adder, term in zip(adders, program.terms):
+                    adder.add(tile.row, offset, vector.value(term))
+        for adder in adders:
+            adder.end_tile(start, count)
+    for adder in adders:
+        adder.end()
 
 
 def update(function: Function, work: Work) -> None:
@@ -120,7 +186,7 @@ def update(function: Function, work: Work) -> None:
     form = work.variant.format
     assert isinstance(form, SlotFormat)
     program = _in_codec_terms(work.variant, form)
-    if form.bits == 8 or (form.bits == 16 and not work.is_tame):
+    if 8 in (widths := form.widths.values()) or (16 in widths and not work.is_tame):
         program = _tamed(program)
     coefficients = _coefficients(function, work, program)
 
@@ -131,16 +197,17 @@ def update(function: Function, work: Work) -> None:
     # With all loads ahead of the arithmetic, an 8-bit step is about 3% faster.
     inputs = [x for x in nodes(program.slots) if not x.args and x.rate == Rate.ELEMENT]
     tile = Tile(function, len(form.slots), len(carried or ()))
-    codecs = [CODECS[form.bits, slot.signed](work, tile, slot.key) for slot in form.slots]
-    written = [] if work.variant.program.keeps_slots else codecs
+    codecs = _codecs(work, tile, form)
+    written = [codecs[index] for index in work.variant.program.written]
 
     for start in function.loop(0, work.blocks, TILE):
         count, kept = minimum(work.blocks - start, TILE), []
         work.prefetch_scales(start)
+        vectors = side.spread(function, work, start, count)
         weight_hashes = function.scratch(I32, TILE)
         sums = _input_sums(function, work, tile, start, count)
         weight_hashes[0] = hashes = work.noise.hashes(start, sums, TILE)
-        for codec, slot in zip(codecs, form.slots):
+        for codec, slot in zip(codecs.values(), form.slots):
             hashes = hashes if slot.shares_noise else next_hashes(hashes)
             nearest = hashes * 0 + nearest_hash(form.bits, slot.signed)
             codec.set_hashes(nearest if work.variant.only_copies else hashes)
@@ -148,13 +215,14 @@ def update(function: Function, work: Work) -> None:
         for block in tile.blocks(start, count):
             if form.bits <= 16:
                 work.prefetch(block)
-            for codec in codecs:
+            for codec in codecs.values():
                 codec.open(block)
+            here = [vector + tile.row * BLOCK for vector in vectors]
             for offset, noise in work.noise.vectors(weight_hashes[tile.row]).items():
-                vector = _Vector(work, codecs, block, offset, coefficients)
+                vector = _Vector(work, codecs, block, offset, coefficients, here)
                 for node in inputs:
                     vector.value(node)
-                new = list(map(vector.value, program.slots))
+                new = [vector.value(program.slots[i]) for i in work.variant.program.written]
                 if carried is None:
                     vector.store_weights(program.weight, noise)
                 else:

@@ -139,9 +139,7 @@ class Value:
             name = "sitofp" if not self.is_float else "fpext" if is_wider else "fptrunc"
         elif self.is_float:
             # Out of range the result is arbitrary, and freezing keeps it from being undefined.
-            return self.new(
-                _Freeze.of(self.builder, self.builder.fptosi(self.ref, self._like(element)))
-            )
+            return self.new(self.builder.fptosi(self.ref, self._like(element))).frozen()
         elif element.width < self.element.width:
             name = "trunc"
         else:
@@ -162,6 +160,10 @@ class Value:
         if self._root is None:
             self._root = self.intrinsic("sqrt")
         return self._root
+
+    def frozen(self) -> "Value":
+        """Return the value, with any lane that was never written as some ordinary number."""
+        return self.new(_Freeze.of(self.builder, self.ref))
 
     def as_bits(self) -> "Value":
         """Return a vector of conditions as one integer, with the first in the lowest bit."""

@@ -1,6 +1,6 @@
 """What every rule shares: per-block hyperparameters and noise, and rounding the weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -8,33 +8,30 @@ import torch
 from torch import Tensor
 
 from surestep.backends import devices
-from surestep.backends.contract import Span, Variant, table_of
+from surestep.backends.contract import SideData, Span, Variant, table_of
 from surestep.state import halves, noise
 from surestep.state.formats import BLOCK, HALF_DTYPES, RESIDUAL, Format, MicroFormat
 
-_ROW, _FIRST_BLOCK, _END_BLOCK, _LENGTH, _NOISE_KEY, _NOISE_BLOCK, _LAST_KEEP = range(7)
+_ROW, _FIRST_BLOCK, _END_BLOCK, _LENGTH, _NOISE_KEY, _NOISE_BLOCK, _LAST_KEEP, _PHASE = range(8)
 
 
 class SpanTable:
     """Spans on their device. Making it may wait for the device, and using it never does."""
 
-    def __init__(
-        self, form: Format, spans: Sequence[Span], rows: Sequence[int], device: torch.device
-    ) -> None:
-        """`rows` has each span's parameter, as its index among those of the step."""
-        lengths, _, keys, noise_blocks, _ = table_of(spans).T
+    def __init__(self, form: Format, spans: Sequence[Span], device: torch.device) -> None:
+        lengths, _, keys, noise_blocks, _, rows, starts, phases, *_ = table_of(spans).T
         counts = -(-lengths // form.block)
         ends, density = counts.cumsum(), form.density if isinstance(form, MicroFormat) else 0
         keep = np.ceil(density * ((lengths - 1) % form.block + 1)).astype(np.int64)
-        fields = np.stack([rows, ends - counts, ends, lengths, keys, noise_blocks, keep])
-        self.blocks, self.only_row = int(ends[-1]), rows[0] if len(rows) == 1 else None
+        phases = (phases + starts) % form.every
+        self.spans, self.offsets = spans, ((ends - counts) * form.block).tolist()
+        fields = np.stack([rows, ends - counts, ends, lengths, keys, noise_blocks, keep, phases])
+        self.blocks, self.only_row = int(ends[-1]), int(rows[0]) if len(rows) == 1 else None
         self._fields = torch.from_numpy(fields.astype(np.int32)).to(device)
 
     def by_block(self) -> tuple[Tensor, Tensor]:
         """Return each block's place in its span, and that span's fields, as columns."""
-        fields, device = self._fields, self._fields.device
-        if (stream := devices.current_stream(device)) is not None:
-            fields.record_stream(stream)
+        fields, device = devices.in_use(self._fields), self._fields.device
         places = torch.arange(self.blocks, dtype=torch.int32, device=device)
         if self.only_row is None:
             fields = fields.index_select(1, torch.bucketize(places, fields[_END_BLOCK], right=True))
@@ -52,15 +49,32 @@ class Work:
         arrays: dict[str, Tensor],
         step_numbers: Tensor,
         coefficients: Tensor,
+        side: SideData,
     ) -> None:
+        self.side = side
         self.variant, self.arrays, self.device = variant, arrays, coefficients.device
-        self._spans, self._step_numbers = spans, step_numbers
-        self._places, self._fields = spans.by_block()
-        self.coefficients = self._by_block(coefficients).unsqueeze(1).unbind(2)
+        self.spans, self._step_numbers = spans, step_numbers
+        self._table = coefficients
+
+    @cached_property
+    def _blocks(self) -> tuple[Tensor, Tensor]:
+        return self.spans.by_block()
+
+    @property
+    def _places(self) -> Tensor:
+        return self._blocks[0]
+
+    @property
+    def _fields(self) -> Tensor:
+        return self._blocks[1]
+
+    def coefficients(self) -> Iterator[Tensor]:
+        """Yield each as a column. A program that needs none costs no launch."""
+        yield from self._by_block(self._table).unsqueeze(1).unbind(2)
 
     def _by_block(self, rows: Tensor) -> Tensor:
         """Return each block's row of a table of parameters, or the one row that serves all."""
-        if (only := self._spans.only_row) is not None:
+        if (only := self.spans.only_row) is not None:
             return rows[only : only + 1]
         return rows.index_select(0, self._fields[_ROW, :, 0])
 
@@ -79,6 +93,11 @@ class Work:
     def last_keep(self) -> Tensor:
         """How many entries MicroAdam keeps of the last block of each block's span."""
         return self._fields[_LAST_KEEP]
+
+    def is_sampled(self, every: int) -> Tensor:
+        """Return 1 for the elements that a sampled slot keeps, and 0 for the others."""
+        lanes = torch.arange(BLOCK, dtype=torch.int32, device=self.device)
+        return ((self._fields[_PHASE] + self._places * BLOCK + lanes) % every == 0).to(torch.int32)
 
     def hashes(self, salts: Tensor | int) -> Tensor:
         """Return the weight's hashes. They and the salts are [block, run of 64, 1 or 64]."""

@@ -5,16 +5,17 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from surestep.backends.contract import Variant
+from surestep.backends.contract import SideData, Variant
+from surestep.backends.portable import side
 from surestep.backends.portable.driver import Work
 from surestep.rules import tracing
 from surestep.rules.declarations import Slot
-from surestep.rules.expressions import Expr, Rate
+from surestep.rules.expressions import Expr, Rate, nodes
 from surestep.state import halves, noise
 from surestep.state.codecs import CODECS
 from surestep.state.formats import BLOCK, SlotFormat, scales_key
 
-_OPS: tracing.Ops = {
+OPS: tracing.Ops = {
     "add": torch.add,
     "multiply": torch.mul,
     "divide": torch.div,
@@ -23,6 +24,8 @@ _OPS: tracing.Ops = {
     "square": torch.square,
     "sqrt": torch.sqrt,
     "power": torch.pow,
+    "exp": torch.exp,
+    "log": torch.log,
     "maximum": torch.maximum,
     "clip": lambda x, bound: x.clamp(-bound, bound),
     "select": lambda a, b, x, y: torch.where(a < b, x, y),
@@ -33,13 +36,15 @@ _CODEC_BYTES = 24
 """The most that rounding one value to 16 bits or fewer holds at a time, with its noise."""
 
 
-def coefficients(variant: Variant, hyper: Tensor, step: Tensor) -> Tensor:
+def coefficients(variant: Variant, hyper: Tensor, step: Tensor, data: SideData) -> Tensor:
     """Return a row for each parameter, worked out in the widest floats and rounded once."""
 
     def read(leaf: Expr) -> Tensor:
-        return step if leaf.op == "step" else hyper[:, leaf.detail, None]
+        table = data.scalars if leaf.op == "scalar" else hyper
+        assert table is not None
+        return step if leaf.op == "step" else table[:, leaf.detail, None]
 
-    ops = {**_OPS, "constant": lambda value: step.new_full(step.shape, value)}
+    ops = {**OPS, "constant": lambda value: step.new_full(step.shape, value)}
     known: dict[Expr, Tensor] = {}
     found = [tracing.evaluate(node, known, ops, read) for node in variant.program.coefficients]
     return torch.cat(found or [step], 1).to(variant.compute_dtype)
@@ -48,8 +53,8 @@ def coefficients(variant: Variant, hyper: Tensor, step: Tensor) -> Tensor:
 @cache
 def _schedule(variant: Variant) -> dict[Expr, list[Expr]]:
     """Return the nodes in order, each with the values that are not needed after it."""
-    outputs = [variant.program.weight, *variant.program.slots]
-    order = [node for node in tracing.nodes(outputs) if node.rate > Rate.TENSOR]
+    outputs = variant.program.outputs
+    order = [node for node in nodes(outputs) if node.rate > Rate.TENSOR]
     last_users = {arg: node for node in order for arg in node.args if arg not in outputs}
     return {node: [x for x in order if last_users.get(x) is node] for node in order}
 
@@ -60,11 +65,13 @@ def temporary_bytes(variant: Variant) -> int:
         held, most = held + 1 - len(done), max(most, held + 1)
     is_narrow = any(stream.real_dtype.itemsize < 4 for stream in variant.streams.values())
     # One more, for the mask of a `select` and the tables of blocks.
-    return (most + 1) * variant.compute_dtype.itemsize + is_narrow * _CODEC_BYTES
+    last = 16 if variant.rule.side.sums else is_narrow * _CODEC_BYTES
+    return (most + 1) * variant.compute_dtype.itemsize + last
 
 
-def update(work: Work) -> None:
-    program, form = work.variant.program, work.variant.format
+def _outputs(work: Work) -> tuple[list[Tensor], Tensor | int]:
+    """Return the program's outputs, and the salts of the rounding noise."""
+    variant, form = work.variant, work.variant.format
     assert isinstance(form, SlotFormat)
 
     def read(leaf: Expr) -> Tensor:
@@ -76,43 +83,64 @@ def update(work: Work) -> None:
             case "remaining":
                 positions = torch.arange(BLOCK, dtype=torch.int32, device=work.device)
                 return work.block_lengths - positions
+            case "sampled":
+                return work.is_sampled(leaf.detail)
+            case "vector":
+                axes = variant.rule.side.vectors[leaf.detail]
+                return side.spread(work.side.vectors[leaf.detail], axes, work.spans)
         return _load(work, form, form.slots[leaf.detail])
 
-    known = dict(zip(program.coefficients, work.coefficients))
-    inputs = (tracing.evaluate(x, known, _OPS, read) for x in work.variant.noise_inputs)
+    known = dict(zip(variant.program.coefficients, work.coefficients()))
+    inputs = (tracing.evaluate(x, known, OPS, read) for x in variant.noise_inputs)
     salts = noise.salts(*(x[:, None, None] for x in inputs))
-    for node, done in _schedule(work.variant).items():
-        tracing.evaluate(node, known, _OPS, read)
+    for node, done in _schedule(variant).items():
+        tracing.evaluate(node, known, OPS, read)
         for value in done:  # Each is as large as the chunk.
             del known[value]
-    w, *slots = map(known.__getitem__, [program.weight, *program.slots])
-    known.clear()
+    return list(map(known.__getitem__, variant.program.outputs)), salts
 
+
+def add_sums(work: Work) -> None:
+    shares = []
+    for each, sums, terms in zip(work.variant.rule.side.sums, work.side.sums, _outputs(work)[0]):
+        wide = terms.to(sums.dtype, copy=each.is_squared).contiguous()
+        shares += side.shares(
+            wide.square_() if each.is_squared else wide, sums, each.kept, work.spans
+        )
+    for target, share in shares:  # Only now, since running out of memory must change nothing.
+        target += share
+
+
+def update(work: Work) -> None:
+    program, form = work.variant.program, work.variant.format
+    assert isinstance(form, SlotFormat)
+    (w, *slots), salts = _outputs(work)
     weight_hashes = cache(partial(work.hashes, salts))
-    work.store_weights(w, weight_hashes)
-    hashes = weight_hashes() if form.bits <= 16 else None
-    for slot, values in zip(form.slots, () if program.keeps_slots else slots):
-        if hashes is None:
+    if not program.keeps_weight:
+        work.store_weights(w, weight_hashes)
+    hashes = weight_hashes() if form.bits <= 16 and not work.variant.only_copies else None
+    for index, (slot, values) in enumerate(zip(form.slots, slots)):
+        hashes = hashes if hashes is None or slot.shares_noise else noise.next_hashes(hashes)
+        if index not in program.written:
+            continue
+        if (width := form.widths[slot.key]) > 16:
             work.arrays[slot.key] = values
-        elif work.variant.only_copies:
-            _store_rounded(work, form, slot, values, None)
         else:
-            hashes = hashes if slot.shares_noise else noise.next_hashes(hashes)
-            _store_rounded(work, form, slot, values, work.noise(hashes))
+            _store_rounded(
+                work, width, slot, values, None if hashes is None else work.noise(hashes)
+            )
 
 
 def _load(work: Work, form: SlotFormat, slot: Slot) -> Tensor:
-    stored = work.arrays[slot.key]
-    if not form.is_quantised:
+    stored, width = work.arrays[slot.key], form.widths[slot.key]
+    if width > 8:
         return work.narrow(stored)[0]
-    return CODECS[form.bits, slot.signed].decode(stored, work.arrays[scales_key(slot.key)])
+    return CODECS[width, slot.signed].decode(stored, work.arrays[scales_key(slot.key)])
 
 
-def _store_rounded(
-    work: Work, form: SlotFormat, slot: Slot, values: Tensor, bits: Tensor | None
-) -> None:
-    if form.is_quantised:
-        encoded = CODECS[form.bits, slot.signed].encode(values, bits)
+def _store_rounded(work: Work, width: int, slot: Slot, values: Tensor, bits: Tensor | None) -> None:
+    if width <= 8:
+        encoded = CODECS[width, slot.signed].encode(values, bits)
         work.arrays[slot.key], work.arrays[scales_key(slot.key)] = encoded
     else:
         rounding = noise.for_state(bits, 16)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surestep.backends.contract import Variant
+from surestep.backends.contract import SideData, Variant
 from surestep.backends.portable.driver import Work
 from surestep.state import halves, noise
 from surestep.state.codecs import pack_nibbles, unpack_nibbles
@@ -19,7 +19,7 @@ from surestep.state.formats import (
 )
 
 
-def coefficients(variant: Variant, hyper: Tensor, step: Tensor) -> Tensor:
+def coefficients(variant: Variant, hyper: Tensor, step: Tensor, data: SideData) -> Tensor:
     return torch.cat([hyper, step], 1)
 
 
@@ -30,7 +30,7 @@ def temporary_bytes(variant: Variant) -> int:
 def update(work: Work) -> None:
     form = work.variant.format
     assert isinstance(form, MicroFormat)
-    clip, sign, lr, beta1, beta2, eps, weight_decay, alpha, step = work.coefficients
+    clip, sign, lr, beta1, beta2, eps, weight_decay, alpha, step = work.coefficients()
     decay, step_size = work.narrow(1 - lr * weight_decay, lr)
     share1, share2 = ((1 - beta) / (1 - beta**step) for beta in (beta1, beta2))
 

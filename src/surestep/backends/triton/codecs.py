@@ -130,6 +130,37 @@ def load_slot(
 
 
 @triton.jit
+def load_slot_at(
+    row: tl.tensor,
+    start: tl.tensor,
+    at: tl.tensor,
+    count: tl.tensor,
+    COLUMN: tl.constexpr,
+    BITS: tl.constexpr,
+    SIGNED: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:
+    """Load any elements, each with its own scale. RUN is 0 or 1."""
+    address = tl.load(row + COLUMN)
+    if BITS >= 16:
+        CODE: tl.constexpr = BF16 if BITS == 16 else FP32 if BITS == 32 else FP64
+        x = load_floats(address, start, at, count, CODE, RUN)
+    else:
+        SCALE: tl.constexpr = tl.uint8 if BITS == 8 else tl.int16
+        scales = memory.pointer(tl.load(row + COLUMN + 1), start // BLOCK, SCALE, 1)
+        scale = tl.load(scales + at // BLOCK, at < count, other=0)
+        if BITS == 8:
+            base = memory.pointer(address, start, tl.int8 if SIGNED else tl.uint8, RUN)
+            x = _decode8(memory.load(base, at, count, RUN).to(tl.int32), scale.to(tl.int32), SIGNED)
+        else:
+            codes = memory.load_nibbles(
+                address, start, at, tl.cdiv(count, BLOCK) * BLOCK, SIGNED, 1
+            )
+            x = _decode4(codes.to(tl.int32), widen(scale, BF16), SIGNED)
+    return x
+
+
+@triton.jit
 def store_slot(
     row: tl.tensor,
     start: tl.tensor,

@@ -84,7 +84,7 @@ def prologue(
     step = _count_step(home, is_present, advances).to(tl.float64)
     tl.store(out + CLIP, clip)
     tl.store(out + STEP_NUMBER, step)
-    STORE_COEFFICIENTS(out, cells, step)
+    STORE_COEFFICIENTS(out, cells, step, row)
 
 
 @triton.jit

@@ -60,7 +60,7 @@ def _update_tile(
     g = halves.load_floats(tl.load(row + GRAD), start, at, count, GRAD_CODE, RUN).to(REAL)
     remaining = (count - at).to(REAL) if RUN == 1 else tl.full((ROWS, BLOCK), 1, REAL)
     RULE(
-        w, g, remaining, coefficients, key, step, blocks, row, start, count,
+        w, g, remaining, coefficients, key, step, blocks, span, row, start, at, count,
         COLUMNS, WEIGHT_CODE, ROUNDING, RUN,
     )  # fmt: skip
 

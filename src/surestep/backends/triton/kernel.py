@@ -3,8 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,56 +17,33 @@ from triton import JITFunction
 
 from surestep.backends import self_check
 from surestep.backends.contract import (
-    FIRST_BUFFER,
+    NO_SIDE,
     Addresses,
     Hyper,
+    SideData,
     Span,
     UnavailableError,
     Variant,
-    table_of,
 )
-from surestep.backends.triton import driver, elementwise, micro_adam, norm, source, tables
+from surestep.backends.triton import driver, elementwise, micro_adam, tables
+from surestep.backends.triton.launching import (
+    LaunchTables,
+    Table,
+    address_columns,
+    launcher,
+    wide_columns,
+)
 from surestep.backends.triton.port import Port, port_of
+from surestep.backends.triton.sum_kernel import SumKernel
 
 VERSION = TorchVersion(triton.__version__)
 
 
-class _Table:
-    """A table on the device, which is uploaded again only when its contents change.
-
-    A new upload goes to new memory, since a queued kernel may still need the old contents.
-    """
-
-    def __init__(self, port: Port) -> None:
-        self._port = port
-        self._contents: NDArray[Any] = np.empty((0, 0, 0, 0))
-        self._tensor, self._stream = torch.empty(0), None
-
-    def holds(self, contents: NDArray[Any]) -> bool:
-        return contents is self._contents or np.array_equal(contents, self._contents)
-
-    def holding(self, contents: NDArray[Any], stream: Any, capturing: bool) -> Tensor:
-        if self.holds(contents):
-            if capturing or stream != self._stream:
-                self._port.retain(self._tensor, stream)
-            return self._tensor
-        tensor = self._port.upload(contents)
-        # What a capture uploads arrives only in a replay, so an ordinary step cannot reuse it.
-        if not capturing:
-            self._contents = contents
-            self._tensor, self._stream = tensor, stream
-        return tensor
-
-
 class Launch:
-    def __init__(self, kernel: "Kernel", spans: list[Span], tile: int) -> None:
+    def __init__(self, kernel: "Kernel", spans: list[Span]) -> None:
         self._kernel, self._count = kernel, len(spans)
-        fields = table_of(spans)
-        counts = -(-fields[:, 0] // tile)
-        self._spans = np.column_stack([fields, counts.cumsum() - counts])
-        self._tiles = np.repeat(np.arange(len(spans), dtype=np.int32), counts)
         self._groups = {span.group for span in spans}
-        self._tables = [_Table(kernel.port) for _ in range(3)]
+        self._tables = LaunchTables(kernel.port, kernel.variant, spans, kernel.tile)
 
     def _hyper_cells(self, hyper: Hyper) -> tuple[NDArray[np.int64], list[Tensor]]:
         """Return the hyperparameter table, and the tensors whose addresses it holds."""
@@ -82,71 +58,56 @@ class Launch:
                 cells[cell] = tables.DTYPE_CODES[dtype], sources[-1].data_ptr()
         return cells, sources
 
-    def _on_device(self, addresses: Addresses, stream: Any, capturing: bool) -> list[Tensor]:
-        """Return the tables of tiles, of spans and of addresses. Call it under the guard."""
-        if not capturing:
-            self._kernel.port.restock()
-        contents: list[NDArray[Any]] = [self._tiles, self._spans, addresses]
-        return [t.holding(each, stream, capturing) for t, each in zip(self._tables, contents)]
-
-    def sum_squares(self, addresses: Addresses) -> Tensor:
-        port, count = self._kernel.port, len(self._tiles)
-        with port.guard():
-            sums = port.scratch(count)
-            if count:
-                found = self._on_device(addresses, port.stream(), port.is_capturing())
-                self._kernel.sum_squares(count, *found, sums)
-            return sums.sum()
-
     def is_atomic(self) -> bool:
         return False
 
-    def __call__(self, addresses: Addresses, hyper: Hyper) -> None:
+    def __call__(self, addresses: Addresses, hyper: Hyper, side: SideData = NO_SIDE) -> None:
         kernel, port = self._kernel, self._kernel.port
         with port.guard():
             # Temporaries may go when this returns: torch reuses their memory in stream order.
             cells, _sources = self._hyper_cells(hyper)
             stream, capturing = port.stream(), port.is_capturing()
-            tiles, spans, rows = self._on_device(addresses.copy(), stream, capturing)
+            tiles, spans, rows = self._tables.on_device(addresses, side, stream)
             # One for each stream, since nothing would order its upload before another's launch.
             if (shared := hyper.uploads.get((port, stream))) is None:
-                shared = hyper.uploads[port, stream] = _Table(port)
+                shared = hyper.uploads[port, stream] = Table(port)
             if capturing:  # It has a stream of its own, and starts when the device is idle.
                 own = (table for key, table in hyper.uploads.items() if key[0] is port)
                 shared = next((table for table in own if table.holds(cells)), shared)
             values = shared.holding(cells, stream, capturing)
             table = port.scratch(self._count * kernel.coefficients)
             kernel.prologue(self._count, spans, rows, values, table)
-            if len(self._tiles):
-                kernel.update(len(self._tiles), tiles, spans, rows, table)
+            if len(self._tables.tiles):
+                kernel.update(len(self._tables.tiles), tiles, spans, rows, table)
 
 
 class Kernel:
     def __init__(self, variant: Variant, port: Port) -> None:
         module: Any = elementwise if variant.is_elementwise else micro_adam
         store_coefficients, count = module.coefficients(variant)
-        self.port, self.tile = port, module.TILE
+        self.variant, self.port, self.tile = variant, port, module.TILE
         self.coefficients = tables.FIRST_COEFFICIENT.value + count
         shapes = {
-            "COLUMNS": FIRST_BUFFER + len(variant.format.buffers),
+            "COLUMNS": address_columns(variant),
             "COEFFICIENTS": self.coefficients,
         }
         grad_code = tables.DTYPE_CODES[variant.grad_dtype]
         rounding = tables.STOCHASTIC if variant.stochastic else tables.NEAREST
         sizes = [stream.real_dtype.itemsize for stream in variant.streams.values()]
-        self.prologue = self._launcher(
+        self.prologue = launcher(
+            port,
             driver.prologue,
             {"num_warps": 1},
             **shapes,
             HYPER_COLUMNS=variant.rule.width(),
             STORE_COEFFICIENTS=store_coefficients,
         )
-        self.update = self._launcher(
+        self.update = launcher(
+            port,
             module.update,
             module.options(variant),
             **shapes,
-            # Scales are too few for wide accesses, and so need no alignment.
-            WIDE_COLUMNS=sum(1 << c for c, s in variant.streams.items() if s.follows is None),
+            WIDE_COLUMNS=wide_columns(variant),
             WEIGHT_CODE=tables.DTYPE_CODES[variant.weight_dtype],
             GRAD_CODE=grad_code,
             ROUNDING=(tables.COMPENSATED if variant.format.compensated else rounding).value,
@@ -155,25 +116,13 @@ class Kernel:
             RUN=max(16 // max(sizes), 4 // min(sizes)) if VERSION >= "3.3" else 0,
             **module.constants(variant),
         )
-        self.sum_squares = self._launcher(
-            norm.sum_squares, {"num_warps": norm.WARPS}, GRAD_CODE=grad_code, TILE=norm.TILE
-        )
-
-    def _launcher(
-        self, kernel: Any, options: dict[str, Any], **constants: Any
-    ) -> Callable[..., None]:
-        """Return a function of the number of programs and the tables."""
-        # The compiler would fuse the masked and the unmasked path differently. So we call `fma`.
-        options = {"enable_fp_fusion": False, **options}
-        if not self.port.is_nvidia:
-            options.pop("maxnreg", None)
-        return partial(self.port.launch, source.entry(kernel, **constants), **options)
 
     def bind(self, spans: list[Span]) -> Launch:
-        return Launch(self, spans, self.tile)
+        return Launch(self, spans)
 
-    def bind_norm(self, spans: list[Span]) -> Callable[[Addresses], Tensor]:
-        return Launch(self, spans, norm.TILE).sum_squares
+
+def build(variant: Variant, port: Port) -> Kernel | SumKernel:
+    return SumKernel(variant, port) if variant.rule.side.sums else Kernel(variant, port)
 
 
 def version_problem() -> str | None:
@@ -193,7 +142,7 @@ def _is_interpreted(function: object) -> bool:
 
 
 @cache
-def load(variant: Variant, device: torch.device) -> Kernel:
+def load(variant: Variant, device: torch.device) -> Kernel | SumKernel:
     """Return a kernel that has just shown, on this device, that it agrees with portable."""
     if problem := version_problem():
         raise UnavailableError(problem)
@@ -211,7 +160,7 @@ def load(variant: Variant, device: torch.device) -> Kernel:
             f"it runs on CUDA and ROCm devices, and this parameter is on {device} "
             "(for CPU tensors, start Python with TRITON_INTERPRET=1)"
         )
-    kernel = Kernel(variant, port_of(device))
+    kernel = build(variant, port_of(device))
     try:
         self_check.require_agreement(kernel, variant, device, "Triton")
     except UnavailableError:

@@ -185,7 +185,7 @@ def load_nibbles(
         codes = tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (ROWS, BLOCK))
     else:
         packed = load(base, offsets // BLOCK * HALF + offsets % HALF, count // 2, 1).to(tl.int32)
-        codes = _field(packed >> (offsets // HALF % 2 * 4), 0, 4, SIGNED)
+        codes = _field(packed >> (offsets // HALF % 2 * 4).to(tl.int32), 0, 4, SIGNED)
     return codes
 
 

@@ -52,8 +52,8 @@ def constants(variant: Variant) -> dict[str, Any]:
 
 
 def options(variant: Variant) -> dict[str, Any]:
-    # No fused multiply-add: one different bit in the error could select different entries.
-    chosen = {"num_warps": WARPS, "enable_fp_fusion": False}
+    # It calls no `fma`: one different bit in the error could select different entries.
+    chosen = {"num_warps": WARPS}
     # The others need more registers, and would spill.
     is_plain = variant.compute_dtype.itemsize == 4 and not variant.format.compensated
     is_small = is_plain and 0 < constants(variant)["RING"] <= 128
@@ -65,7 +65,7 @@ def coefficients(variant: Variant) -> tuple[Any, int]:
 
 
 @triton.jit
-def _store_coefficients(out: tl.tensor, cells: tl.tensor, step: tl.tensor) -> None:
+def _store_coefficients(out: tl.tensor, cells: tl.tensor, step: tl.tensor, row: tl.tensor) -> None:
     lr, clip = driver.hyperparameter(cells, LR), driver.hyperparameter(cells, tables.GRAD_SCALE)
     beta1, beta2 = driver.hyperparameter(cells, BETA1), driver.hyperparameter(cells, BETA2)
     tl.store(out + SCALE, clip * driver.hyperparameter(cells, SIGN_COLUMN))

@@ -3,14 +3,22 @@
 import triton
 import triton.language as tl
 
-from surestep.backends.triton import halves, memory
-from surestep.backends.triton.codecs import load_slot, store_slot
+from surestep.backends.triton import halves, memory, side
+from surestep.backends.triton.codecs import load_slot, load_slot_at, store_slot
 from surestep.backends.triton.driver import hyperparameter
 from surestep.backends.triton.halves import SIGN, bits, floats
 from surestep.backends.triton.noise import LANE_STRIDE, block_hashes, element_noise, next_hashes
 from surestep.backends.triton.tables import BLOCK, WEIGHT
 
-__all__ = ["block_hashes", "hyperparameter", "load_slot", "next_hashes", "store_slot"]
+__all__ = [
+    "block_hashes",
+    "hyperparameter",
+    "load_slot",
+    "load_slot_at",
+    "next_hashes",
+    "side",
+    "store_slot",
+]
 
 OPS = {
     "constant": "tl.full((), float('{!r}'), tl.float64)",
@@ -23,6 +31,8 @@ OPS = {
     "square": "{0} * {0}",
     "sqrt": "tl.sqrt({})",
     "power": "power({}, {})",
+    "exp": "tl.exp({})",
+    "log": "tl.log({})",
     "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
     "clip": "clip({}, {})",
     "select": "tl.where({} < {}, {}, {})",

@@ -14,9 +14,10 @@ STEP, FIRST_BUFFER = tl.constexpr(contract.STEP), tl.constexpr(contract.FIRST_BU
 GRAD_SCALE = tl.constexpr(declarations.GRAD_SCALE)
 
 # A row of the span table is a Span, and then the index of its first tile.
-LENGTH, GROUP, NOISE_KEY, NOISE_BLOCK, IS_LAST, FIRST_TILE, SPAN_FIELDS = (
-    tl.constexpr(index) for index in range(len(contract.Span._fields) + 2)
-)
+(
+    LENGTH, GROUP, NOISE_KEY, NOISE_BLOCK, IS_LAST, MEMBER, START, PHASE, MATRIX_ROWS, ROW_LENGTH,
+    FIRST_TILE, SPAN_FIELDS,
+) = (tl.constexpr(index) for index in range(len(contract.Span._fields) + 2))  # fmt: skip
 
 # The prologue writes a row of fp64 numbers for each span: these two, and then the rule's.
 CLIP, STEP_NUMBER, FIRST_COEFFICIENT = (tl.constexpr(index) for index in range(3))
