@@ -29,6 +29,11 @@ def key(task: str, setup: str, lr: float, seed: int) -> str:
     return f"{task} | {setup} | lr {lr:g} | seed {seed}"
 
 
+def write(results: Results, path: Path) -> None:
+    lines = [f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(results.items())]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def swept(task: Task) -> dict[str, tuple[float, ...]]:
     return {setup: task.sweeps[reference_of(setup)] for setup in (*task.sweeps, *task.also_swept)}
 
@@ -96,8 +101,7 @@ def main() -> None:
                 continue
             results[run] = train(TASKS[name], setup, lr, seed)
             print(f"{run}: {results[run]['losses'][-1]}", flush=True)
-            lines = [f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(results.items())]
-            options.results.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            write(results, options.results)
     draw(results, names, options.plot)
 
 

@@ -83,6 +83,19 @@ SETUPS = {
     ),
 }
 """Each optimizer, with the dtype of the weights that it is given."""
+_OPTIONS = {"ns_coefficients": "polar_express", "normuon_beta": 0.95}
+MUON_OPTIONS = {
+    OUR_MUONS[0]: {},
+    **{f"MuonAdamW, {key}={value!r}": {key: value} for key, value in _OPTIONS.items()},
+    "MuonAdamW, weight_decay=0.1": {"weight_decay": 0.1},
+    "MuonAdamW, weight_decay=0.1, cautious_decay=True": {
+        "weight_decay": 0.1,
+        "cautious_decay": True,
+    },
+    "MuonAdamW, adamw_lr=0.02": {"adamw_lr": 0.02},
+}
+"""With fp32 weights. At the usual decay of 0.01, caution could change little."""
+_EVERY = {s: (Contender("", "surestep:MuonAdamW"), FP32) for s in MUON_OPTIONS} | SETUPS
 
 
 def reference_of(setup: str) -> str:
@@ -194,9 +207,10 @@ TASKS = {
 
 def _optimizers(setup: str, holder: nn.Module, lr: float) -> list[torch.optim.Optimizer]:
     contender, options = (
-        SETUPS[setup][0],
+        _EVERY[setup][0],
         {"lr": lr, "weight_decay": WEIGHT_DECAYS[reference_of(setup)]},
     )
+    options |= MUON_OPTIONS.get(setup, {})
     if setup != MUON:
         return [contender.build(holder if "MuonAdamW" in setup else holder.parameters(), **options)]
     # torch's two classes, with the groups that ours has.
@@ -213,7 +227,7 @@ def train(task: Task, setup: str, lr: float, seed: int) -> dict[str, object]:
     The forward and backward passes are always fp32, on the optimizer's weights widened, and the
     gradients are rounded to the weights' dtype. So runs differ in the optimizer alone.
     """
-    dtype = SETUPS[setup][1]
+    dtype = _EVERY[setup][1]
     torch.manual_seed(seed)
     model, (tokens, held_out) = task.model(), task.data()
     holder = copy.deepcopy(model).to(dtype)

@@ -4,8 +4,9 @@ from statistics import mean
 
 from benchmarks import results
 from benchmarks.loss import curves, key, swept
-from benchmarks.loss_runs import BITSANDBYTES, REFERENCE, SETUPS, TASKS, reference_of
+from benchmarks.loss_runs import BITSANDBYTES, MUON_OPTIONS, REFERENCE, SETUPS, TASKS, reference_of
 from benchmarks.markdown import spread, table
+from benchmarks.muon_options import SEEDS, best_lr, final_loss
 
 
 def _finals(task: str, setup: str) -> list[float]:
@@ -59,6 +60,19 @@ def sweeps() -> str:
 
     rows = [[setup, *(cell(task, setup) for task in TASKS)] for setup in swept(TASKS["scratch"])]
     return table(["Optimizer, weights", "From scratch", "Fine-tuning"], rows)
+
+
+def muon_options() -> str:
+    runs = results.read("loss")
+    rates = {setup: best_lr(runs, setup) for setup in MUON_OPTIONS}
+    finals = {s: [final_loss(runs, s, lr, n) for n in range(SEEDS)] for s, lr in rates.items()}
+    usual, rows = next(iter(finals.values())), []
+    for setup, options in MUON_OPTIONS.items():
+        words = ", ".join(f"`{key}={value!r}`".replace("'", '"') for key, value in options.items())
+        gaps = spread([a - b for a, b in zip(finals[setup], usual)], "+.3f", mean)
+        cells = [f"{rates[setup]:g}", f"{mean(finals[setup]):.3f}", gaps if options else ""]
+        rows.append([words or "None", *cells])
+    return table(["Options", "Best lr", "Final loss", "Above that without options"], rows)
 
 
 def close_lrs() -> str:

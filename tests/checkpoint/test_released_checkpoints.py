@@ -6,8 +6,11 @@ from torch.nn import Parameter
 
 import surestep
 from surestep.checkpoint.saving import without_guard
+from surestep.rules.declarations import Code
+from surestep.state.codecs import CODECS
+from surestep.state.coded import rebuild
 from tests.data.make_checkpoints import FOLDER, FORMATS, write_missing
-from tests.support import all_params, assert_identical, by_value
+from tests.support import LLVM, all_params, assert_identical, by_value
 
 PATHS = sorted(FOLDER.glob("*/*.pt"))
 
@@ -26,8 +29,49 @@ def resumed(record, target):
     return optimizer
 
 
-def test_it_loads_whole(record, fast_target):
+RECODED = ["muon-8-compensated", "compact-muon-8", "compact-sgd-8"]
+"""In 0.2.0 their momentum had the signed code, whose smallest levels today's lacks."""
+
+
+def signed_momentum(saved, shape):
+    """Decode it as 0.2.0 did."""
+    if saved.dtype != torch.uint8:
+        return saved.float()
+    if saved.dim() == 3:
+        return CODECS[8, Code.SIGNED].decode(saved[..., :64], saved[..., 64:]).view(shape)
+    return rebuild(saved[0, 32:].clone(), 8, True, shape, (1, 0)).clone()
+
+
+@pytest.mark.parametrize("name", RECODED)
+@pytest.mark.parametrize("route", ["file", "distributed", "flattened"])
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_momentum_in_the_signed_code_is_rounded_to_the_nearest_level(name, route, tmp_path):
+    record = torch.load(FOLDER / f"0.2.0/{name}.pt", weights_only=True)
+    saved, shape = record["state_dict"], tuple(record["weights"][0].shape)
+    expected = signed_momentum(saved["state"][0]["momentum_buffer"], shape)
+    if route != "file":
+        if torch.__version__ < "2.6":
+            pytest.skip("needs torch 2.6")
+        from torch.distributed import checkpoint
+
+        template = resumed(record, LLVM).state_dict()
+        checkpoint.save(saved, checkpoint_id=tmp_path)
+        checkpoint.load(template, checkpoint_id=tmp_path)
+        template["param_groups"][0].pop("compact_version" if route == "flattened" else "", None)
+        record["state_dict"] = template | {"state": {i: template["state"][i] for i in (0, 1)}}
+        template["param_groups"][0]["params"] = [0, 1]
+    optimizer = resumed(record, LLVM)
+    actual = optimizer.state[all_params(optimizer)[0]]["momentum_buffer"].clone()
+    assert (actual - expected).abs().max() <= expected.abs().max() / 220
+    assert (actual == expected).float().mean() > 0.7
+
+
+def test_it_loads_whole(record, fast_target, request):
     saved, again = record["state_dict"], resumed(record, fast_target).state_dict()
+    if any(f"0.2.0-{name}-" in request.node.name for name in RECODED):
+        for each in (again, saved):  # The test above has these.
+            del each["state"][0]["momentum_buffer"]
+            each["param_groups"] = [without_guard(each["param_groups"][0]) | {"compact_version": 1}]
     assert_identical(by_value(again["state"]), by_value(saved["state"]))
     for group, saved_group in zip(again["param_groups"], saved["param_groups"], strict=True):
         assert {key: without_guard(group)[key] for key in saved_group} == without_guard(saved_group)

@@ -55,6 +55,9 @@ FORMATS = {
     "compact-8-flat": ("Adam", FP32, CODED, False, {"state_bits": 8, **COMPACT}),
     "compact-4-flat": ("AdamW", FP16, CODED, True, {"state_bits": 4, **COMPACT, **COMPENSATED}),
     "compact-micro": ("MicroAdam", BF16, SPARSE, True, {"m": 3, **COMPACT, **COMPENSATED}),
+    "compact-sgd-8": ("SGD", BF16, CODED, True, {"momentum": 0.5, "state_bits": 8, **COMPACT}),
+    "compact-muon-8": ("Muon", BF16, ROWS, False, {"state_bits": 8, **COMPACT}),
+    "muon-normuon": ("Muon", FP32, SMALL, False, {"normuon_beta": 0.5, "cautious_decay": True}),
     "prodigy-32": ("Prodigy", FP32, SMALL, True, {"d0": 0.01}),
     "prodigy-8-sliced": (
         "Prodigy",

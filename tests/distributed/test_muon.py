@@ -1,6 +1,8 @@
 """Muon on real ranks."""
 
+import copy
 import math
+import pickle
 from collections import Counter
 from functools import cache
 from unittest import mock
@@ -38,7 +40,7 @@ FP64 = torch.float64
 def mesh_of(*sizes):
     from torch.distributed.device_mesh import init_device_mesh
 
-    return init_device_mesh("cpu", sizes)
+    return init_device_mesh("cpu", sizes, mesh_dim_names=tuple("012"[: len(sizes)]))
 
 
 def spread(value, mesh, dims):
@@ -67,12 +69,22 @@ GROUPS = [
     ({"matrices": "stacked", "split_rows": (2, 5)}, [(3, 7, 4)]),
     ({"matrices": "transposed", "split_rows": (4, 5)}, [(6, 9)]),
 ]
+TODAYS = {"ns_coefficients": "polar_express", "normuon_beta": 0.9, "cautious_decay": True}
+GROUPS += [(options | TODAYS, shapes) for options, shapes in GROUPS]
+
+
+def laid_out_on(sizes, dims):
+    """Return what shards a value, and the `replica_group`, which is the first of `sizes` if any."""
+    if len(dims) == len(sizes):
+        return lambda value: spread(value, mesh_of(*sizes), dims), None
+    mesh = mesh_of(*sizes)
+    return lambda value: spread(value, mesh["1"], dims) if dims else value, mesh["0"]
 
 
 def follow_the_plain_loop(sizes, dims, backend, wave_bytes):
-    mesh, runs = mesh_of(*sizes), []
-    passes._shares.cache_clear()
-    for place in (lambda value: spread(value, mesh, dims), lambda value: value):
+    (shard, replicas), runs = laid_out_on(sizes, dims), []
+    passes.shares.cache_clear()
+    for place in (shard, lambda value: value):
         groups = [
             {"params": [Parameter(place(gradient(torch.empty(s, dtype=FP64), 9))) for s in shapes]}
             | options
@@ -80,7 +92,9 @@ def follow_the_plain_loop(sizes, dims, backend, wave_bytes):
         ]
         groups.append({"params": [Parameter(torch.ones(3, 4, dtype=FP64))]})
         optimizer = (
-            PlainMuon(groups, lr=0.1) if runs else surestep.Muon(groups, lr=0.1, backend=backend)
+            PlainMuon(groups, lr=0.1)
+            if runs
+            else surestep.Muon(groups, lr=0.1, backend=backend, replica_group=replicas)
         )
         params = [param for group in optimizer.param_groups for param in group["params"]]
         with mock.patch.object(waves, "WAVE_BYTES", wave_bytes):
@@ -89,7 +103,7 @@ def follow_the_plain_loop(sizes, dims, backend, wave_bytes):
                 optimizer.step()
         assert runs or {entry["step"].item() for entry in optimizer.state.values()} == {3}
         runs.append(list(map(whole, params)))
-    passes._shares.cache_clear()
+    passes.shares.cache_clear()
     torch.testing.assert_close(*runs, rtol=1e-9, atol=1e-9)
     assert_same_on_every_rank(runs[0])
 
@@ -103,6 +117,8 @@ LAYOUTS = [
     ((2, 2), (0, 1)),
     ((2, 2), (0, 0)),
     ((2, 2), (1, None)),
+    ((3,), ()),
+    ((2, 2), (0,)),
 ]
 
 
@@ -113,11 +129,9 @@ def test_any_placement_with_uneven_and_empty_shards_follows_the_plain_loop(ranks
 
 
 def share_out(sizes, dims, shape, collectives):
-    mesh, sizes_seen = mesh_of(*sizes), []
-    params = [
-        Parameter(spread(torch.ones(shape), mesh, dims)) for _ in range(24 // math.prod(shape[:-2]))
-    ]
-    optimizer = surestep.Muon(params, matrices="stacked")
+    (shard, replicas), sizes_seen = laid_out_on(sizes, dims), []
+    params = [Parameter(shard(torch.ones(shape))) for _ in range(24 // math.prod(shape[:-2]))]
+    optimizer = surestep.Muon(params, matrices="stacked", replica_group=replicas)
     set_gradients(params, 0)
     real = newton_schulz.orthogonalise
 
@@ -145,15 +159,17 @@ def share_out(sizes, dims, shape, collectives):
         ((2, 2), (0, 1), (16, 40), 4),
         ((3,), (0,), (6, 16, 40), 0),
         ((3,), (2,), (6, 16, 40), 2),
+        ((2,), (), (16, 40), 1),
+        ((3,), (), (16, 40), 0),
     ],
-    ids=["fsdp2", "hsdp", "fsdp2 and tp", "whole experts", "experts under tp"],
+    ids=["fsdp2", "hsdp", "fsdp2 and tp", "whole experts", "experts under tp", "ddp", "broadcasts"],
 )
 def test_each_matrix_has_one_owner_and_each_rank_as_many(ranks, sizes, dims, shape, collectives):
     ranks(math.prod(sizes), share_out, sizes, dims, shape, collectives)
 
 
 def test_the_work_of_unlike_matrices_is_shared_out_evenly():
-    rule = Muon(True, Iteration((3, -4, 2), 5, 0), "original", None, None)
+    rule = Muon(True, Iteration(((3, -4, 2),), 0), "original", None, None)
     shapes = [(4096, 4096)] * 2 + [(1024, 4096)] * 2 + [(14336, 4096)] * 2 + [(4096, 14336)]
     sources = tuple(
         waves.Source(
@@ -175,10 +191,20 @@ def test_the_work_of_unlike_matrices_is_shared_out_evenly():
     assert len(found) < 20
 
 
+@pytest.mark.parametrize("sizes", [(8, 1), (4, 2)], ids=["ddp", "hsdp"])
+def test_replicas_all_have_work_though_one_matrix_fills_a_ranks_scratch(sizes):
+    rule = Muon(True, Iteration(((3, -4, 2),), 0), "original", None, None)
+    runs = list(enumerate(pieces(range(8192), sizes[1])))
+    held = tuple(((r, i), (run, range(8192))) for r in range(sizes[0]) for i, run in runs)
+    sources = (waves.Source(rule, (8192, 8192), held, False),) * 16
+    found = waves.sorted_into_waves(sources, waves.capacity(sources, 2))
+    assert [len({*wave.owners.values()}) for wave in found] == [8, 8]
+
+
 def miss_gradients(clip):
     mesh, rank = mesh_of(3), distributed.get_rank()
     params = [Parameter(spread(torch.ones(6, 8), mesh, (0,))) for _ in range(4)]
-    optimizer = surestep.Muon(params, lr=0.1, max_grad_norm=clip)
+    optimizer = surestep.Muon(params, lr=0.1, max_grad_norm=clip, normuon_beta=0.9)
     for step, missing in enumerate([[], [0], [rank], range(4) if rank else [], range(4), []]):
         set_gradients(params, step)
         for index in missing:
@@ -204,7 +230,7 @@ def skip_unawares():
     """Rank 1 acts as a GPU does in a steady step, and leaves the skipping to its kernels."""
     mesh, is_gpu = mesh_of(2), distributed.get_rank() == 1
     params = [Parameter(spread(torch.ones(6, 8), mesh, (0,))) for _ in range(2)]
-    optimizer = surestep.Muon(params, max_grad_norm=1.0, backend="portable")
+    optimizer = surestep.Muon(params, max_grad_norm=1.0, backend="portable", normuon_beta=0.9)
     set_gradients(params, 0)
     optimizer.step()
     before = local_state(optimizer)
@@ -228,14 +254,18 @@ def test_a_rank_that_knows_of_a_skip_exchanges_matrices_with_one_that_does_not(r
     ranks(2, skip_unawares)
 
 
+OPTIONS = {"eps": 1e-4, "adamw_lr": 0.003, **TODAYS}
+
+
 def build(wrapper, dtype=FP32, **options):
     model = wrap(new_model(dtype), wrapper)
-    return model, surestep.MuonAdamW(model, **{"lr": 0.01, "eps": 1e-4, **options})
+    options["replica_group"] = distributed.group.WORLD
+    return model, surestep.MuonAdamW(model, **{"lr": 0.01, **OPTIONS, **options})
 
 
 def follow_an_unsharded_run(wrapper):
     model, optimizer = build(wrapper, FP64, max_grad_norm=0.01)
-    reference = surestep.MuonAdamW(plain := new_model(FP64), lr=0.01, eps=1e-4, max_grad_norm=0.01)
+    reference = surestep.MuonAdamW(plain := new_model(FP64), lr=0.01, max_grad_norm=0.01, **OPTIONS)
     for step in range(3):
         fit(model, optimizer, wrapper, steps=1, start=step)
         for ours, theirs in zip(model.parameters(), plain.parameters()):
@@ -286,6 +316,27 @@ def go_on(folder, is_first):
 def test_a_checkpoint_of_two_ranks_goes_on_on_three(ranks, tmp_path):
     ranks(2, go_on, tmp_path, True)
     ranks(3, go_on, tmp_path, False)
+
+
+def copy_and_pickle():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model, optimizer = build("ddp")
+    assert copy.deepcopy(optimizer).replica_group is distributed.group.WORLD
+    fit(model, optimizer, "ddp", steps=1)
+    restored = pickle.loads(pickle.dumps(optimizer))
+    with pytest.raises(RuntimeError, match="replica_group again"):
+        restored.step()
+    restored.replica_group = None
+    restored.step()
+    with pytest.raises(ValueError, match="replica_group cannot be used under ZeroRedundancy"):
+        ZeroRedundancyOptimizer(
+            [Parameter(torch.ones(2, 2)) for _ in "ab"], surestep.Muon, replica_group=mesh_of(2)
+        )
+
+
+def test_a_replica_group_is_shared_by_a_copy_and_asked_for_after_a_pickle(ranks):
+    ranks(2, copy_and_pickle)
 
 
 def refuse_flat_parameters(wrapper):

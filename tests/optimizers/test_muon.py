@@ -39,6 +39,7 @@ from tests.support import (
 needs_torchs = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 SHAPES = [(67, 65), (20, 70), (70, 20), (20, 70), (1, 9), (0, 4)]
 FP64 = torch.float64
+TORCHS = (3.4445, -4.775, 2.0315), 5, 1e-7
 
 
 def weights(shapes=SHAPES, dtype=FP32, device="cpu"):
@@ -155,8 +156,8 @@ def test_products_of_any_dtype_give_the_iterations_result(dtype, shape, decay, m
     monkeypatch.setattr(newton_schulz, "product_dtype", lambda _: dtype)
     left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     u = left * torch.arange(1.0, min(shape) + 1) ** -decay @ right
-    iteration = Iteration((3.4445, -4.775, 2.0315), 5, 1e-7)
-    expected = orthogonal(u.double(), *iteration)
+    iteration = Iteration(TORCHS[:1] * 5, 1e-7)
+    expected = orthogonal(u.double(), *TORCHS)
     newton_schulz.orthogonalise(u[None], iteration, 1.0)
     assert (u - expected).norm() < {FP32: 1e-4, BF16: 0.07, FP16: 0.01}[dtype] * expected.norm()
 
@@ -171,11 +172,11 @@ def test_the_gpus_iteration_is_as_exact_as_torchs(dtype, shape, noise, monkeypat
     from torch.optim._muon import _zeropower_via_newtonschulz
 
     monkeypatch.setattr(newton_schulz, "fastest_dtype", lambda _: dtype)
-    iteration, (rows, columns) = Iteration((3.4445, -4.775, 2.0315), 5, 1e-7), shape
+    iteration, (rows, columns) = Iteration(TORCHS[:1] * 5, 1e-7), shape
     low_rank = torch.randn(12, rows, 2) @ torch.randn(12, 2, columns)
     ours = (low_rank + noise * torch.randn(12, *shape)).bfloat16()
-    exact = torch.stack([orthogonal(u.double(), *iteration) for u in ours])
-    theirs = torch.stack([_zeropower_via_newtonschulz(u.clone(), *iteration) for u in ours])
+    exact = torch.stack([orthogonal(u.double(), *TORCHS) for u in ours])
+    theirs = torch.stack([_zeropower_via_newtonschulz(u.clone(), *TORCHS) for u in ours])
     newton_schulz.orthogonalise(ours, iteration, 1.0)
     is_torchs_arithmetic = dtype == BF16 and min(shape) >= 128
     assert (ours - exact).norm() < (1.03 if is_torchs_arithmetic else 0.5) * (theirs - exact).norm()
@@ -188,7 +189,7 @@ def test_a_gradient_of_low_rank_never_gives_a_long_step(dtype, steps, monkeypatc
     monkeypatch.setattr(newton_schulz, "product_dtype", lambda _: dtype)
     ranks = [torch.randn(128, rank) @ torch.randn(rank, 512) for rank in (1, 2, 8, 64)]
     stack = torch.stack([*ranks, torch.ones(128, 512), torch.zeros(128, 512)])
-    newton_schulz.orthogonalise(stack, Iteration((3.4445, -4.775, 2.0315), steps, 1e-7), 1.0)
+    newton_schulz.orthogonalise(stack, Iteration(TORCHS[:1] * steps, 1e-7), 1.0)
     assert torch.linalg.matrix_norm(stack, 2).max() < 1.22
     assert not stack[-1].any()
 
@@ -259,10 +260,10 @@ def test_a_resumed_run_and_a_pickled_one_go_on_bit_for_bit(case):
 def small_waves(monkeypatch):
     def shrink():
         monkeypatch.setattr(waves, "WAVE_BYTES", 8000)
-        passes._shares.cache_clear()
+        passes.shares.cache_clear()
 
     yield shrink
-    passes._shares.cache_clear()
+    passes.shares.cache_clear()
 
 
 @pytest.mark.parametrize("shape", [(9, 16, 36), (70, 7, 11), (4, 2, 16, 36)])

@@ -231,6 +231,7 @@ def test_the_manuals_examples_build_optimizers():
     names |= {"experts": [torch.ones(2, 2, 2)], "qkv": [torch.ones(1024 + 512, 2)]}
     for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(code, names)
+        getattr(names["optimizer"], "train", bool)()
         train(names.pop("optimizer"), steps=1)
 
 

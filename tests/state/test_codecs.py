@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from surestep.rules.declarations import Code
 from surestep.state import halves
 from surestep.state.codecs import CODECS, pack_nibbles
 from tests.support import assert_identical
@@ -86,3 +87,41 @@ def test_a_block_with_a_non_finite_value_decodes_to_nan(bits, moment, pattern):
 def test_zero_bytes_are_a_fresh_state(bits, moment):
     codes, scales = CODECS[bits, not moment].encode(torch.ones(1, 64), None)
     assert not CODECS[bits, not moment].decode(codes.zero_(), scales.zero_()).any()
+
+
+FINE = CODECS[8, Code.FINE]
+
+
+def test_the_fine_codes_levels_are_a_small_float_with_subnormals():
+    levels = [*range(64), *range(64, 128, 2), *range(128, 224, 4)]
+    codes = torch.tensor([[*range(120), *range(128, 248)]], dtype=torch.uint8)
+    values = FINE.decode(codes, torch.tensor([[131]], dtype=torch.uint8))
+    assert values[0].tolist() == levels + [-level for level in levels]
+    assert_identical(FINE.encode(values, random_noise(values))[0], codes)
+
+
+def test_fine_values_survive_the_saved_form_and_are_never_taken_for_the_signed_code():
+    values = torch.randn(4096, 64) * torch.randn(4096, 64).exp()
+    values = values * 2.0 ** torch.randint(-150, 110, (4096, 1))
+    decoded = FINE.decode(*(encoded := FINE.encode(values, random_noise(values))))
+    assert_identical(FINE.decode(*FINE.encode(decoded.bfloat16().float(), None)), decoded)
+    assert (encoded[0] & 127).max() == 119
+    codes, scales = CODECS[8, Code.SIGNED].encode(values, random_noise(values))
+    assert (codes & 127).amax(1)[scales[:, 0] > 0].min() >= 120
+
+
+def test_the_fine_code_is_unbiased_at_every_size():
+    values = (torch.logspace(0, -4, 64) * torch.tensor([1, -1]).repeat(32)).expand(2**16, 64)
+    mean = FINE.decode(*FINE.encode(values, random_noise(values))).double().mean(0)
+    torch.testing.assert_close(mean, values[0].double(), rtol=5e-4, atol=5e-5)
+    assert 0.9 < mean[-4:].abs().sum() / values[0, -4:].abs().sum() < 1.1
+
+
+@pytest.mark.parametrize("pattern", [0x7F800000, 0x7FFFFFFF, -1])
+def test_a_fine_block_with_a_non_finite_value_decodes_to_nan(pattern):
+    values = torch.ones(2, 64)
+    values.view(torch.int32)[0, 5] = pattern
+    codes, scales = FINE.encode(values, random_noise(values))
+    assert FINE.decode(codes, scales).isnan().sum(1).tolist() == [64, 0]
+    assert (codes & 127).max() < 120
+    assert not FINE.decode(codes.zero_(), scales.zero_()).any()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import surestep
+from surestep.state import codecs
 from surestep.state.coded import CodedTensor
 from surestep.state.encoding import Converter, Encoding
 from surestep.state.layout import Layout
@@ -26,7 +27,7 @@ from tests.support import (
     train,
 )
 
-CODECS = pytest.mark.parametrize(("bits", "signed"), [(b, s) for b in (8, 4) for s in (1, 0)])
+CODECS = pytest.mark.parametrize(("bits", "signed"), list(codecs.CODECS))
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +49,7 @@ def awkward_values(signed, dtype=FP32):
 @pytest.mark.parametrize("target", KERNEL_TARGETS, ids=str)
 def test_kernels_convert_as_torch_ops_do(target, bits, signed):
     values, kernels = awkward_values(signed, BF16), KernelConverter(target.backend)
-    encoding, device = Encoding(bits, bool(signed), Layout.of(values)), torch.device(target.device)
+    encoding, device = Encoding(bits, signed, Layout.of(values)), torch.device(target.device)
     expected = CodedTensor.of(values, encoding, torch.device("cpu"))
     saved = expected.as_bfloat16(values.device)
     actual = CodedTensor.of(values, encoding, device, kernels)

@@ -111,7 +111,7 @@ def _probe(variant: Variant, wide: torch.dtype = torch.float64) -> dict[str, Ten
     for s in variant.streams.values():
         values = positive(torch.float32, s.length(length, variant.format.block))
         if s.dtype == torch.uint8:  # Codes and scales of values near 1.
-            values = 105 + 8 * values if s.follows else 128 * values
+            values = 105 + 8 * values if s.follows else 120 * values
         # A kernel of sums takes no steps, so it starts from these.
         tensors[s.key] = (values * bool(side.sums)).to(s.real_dtype)
     sizes = {ROW: length // _STACK[2], COLUMN: length // _STACK[1]}
@@ -124,7 +124,7 @@ def _probe(variant: Variant, wide: torch.dtype = torch.float64) -> dict[str, Ten
 
     warming = variant
     if isinstance(variant.rule, Decode):  # Which would leave the state at zero.
-        warming = replace(variant, rule=Encode(variant.rule.signed))
+        warming = replace(variant, rule=Encode(variant.rule.code))
     for step in range(1 if side.sums else comparison.WARM_STEPS + 1):
         if step:
             tensors = _portable_step(warming, tensors, _hyper(variant).to(wide))

@@ -68,9 +68,9 @@ def check_values(saved: Group, defaults: Group) -> None:
             raise ValueError(f"in a parameter group, {error}. Mend or remove that key.") from None
     # A flattened distributed checkpoint loses the key.
     version = saved.get(compact.VERSION_KEY, compact.VERSION)
-    if type(version) is not int or version != compact.VERSION:
+    if type(version) is not int or not 1 <= version <= compact.VERSION:
         raise ValueError(
-            f"its compact form has version {version!r}, and this surestep reads version "
+            f"its compact form has version {version!r}, and this surestep reads up to "
             f"{compact.VERSION}. Upgrade surestep."
         )
 

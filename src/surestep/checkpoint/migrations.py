@@ -1,8 +1,11 @@
 """What earlier releases saved, in today's terms.
 
 Their state dicts need nothing: torch's form, MicroAdam's version 1 and the compact version 1 are
-still read as they are. Their pickles also name these, which must stay where they are: the public
-classes, `optimizers.in_backward.BackwardHandle`, `state.coded.rebuild`, and `_CompiledForward` and
+still read as they are. An 8-bit momentum of 0.2.0 has the signed code. Its pickle names that, and
+`state.compact` tells it from the bytes, so it is converted like state of any other format.
+
+Their pickles also name these, which must stay where they are: the public classes,
+`optimizers.in_backward.BackwardHandle`, `state.coded.rebuild`, and `_CompiledForward` and
 `_Compiler` in `compile.blocks`.
 """
 
@@ -12,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surestep.rules.declarations import Rule
+from surestep.rules.declarations import Code, Rule
 from surestep.state.coded import CodedTensor, Store
 from surestep.state.encoding import Encoding
 from surestep.state.formats import BLOCK, SCALE_DTYPES
@@ -63,7 +66,7 @@ def pickled_state(entry: Entry, rule: type[Rule], weight: Tensor) -> Entry:
     check_tensor(entry, SCALES, (blocks * columns,))
     result = {key: value for key, value in entry.items() if key != SCALES}
     for column, slot in coded:
-        encoding = Encoding(_WIDTHS[scales.dtype], slot.signed, recorded_layout(entry, shape))
+        encoding = Encoding(_WIDTHS[scales.dtype], Code(slot.signed), recorded_layout(entry, shape))
         lengths = [part.shape for part in encoding.split(encoding.zeros(torch.device("meta")))]
         codes = check_tensor(entry, slot.key, tuple(lengths[0]))
         packed = encoding.zeros(codes.device)

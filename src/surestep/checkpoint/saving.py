@@ -103,8 +103,9 @@ def save(
             # Return the live dict itself, as torch does, so that it shows a replaced tensor too.
             saved[index] = live[index]
     groups = plain(state_dict["param_groups"], lambda t: _copied(t) if copies or t.grad_fn else t)
-    for index in {request.group for request in requests if _is_compact(request)}:
-        groups[index][compact.VERSION_KEY] = compact.VERSION
+    versions = {(r.group, compact.version_for(r.format)) for r in requests if _is_compact(r)}
+    for index, version in sorted(versions):
+        groups[index][compact.VERSION_KEY] = version
         # torch takes this key from a checkpoint, and its fused CPU step checks no shape.
         if groups[index].get("fused"):
             groups[index]["fused"] = None

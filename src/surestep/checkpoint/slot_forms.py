@@ -13,7 +13,7 @@ from torch import Tensor
 
 from surestep.rules.declarations import Slot
 from surestep.sharding import shards
-from surestep.state.formats import Format, small_shape
+from surestep.state.formats import Format, kept_dims, small_shape
 from surestep.state.keeper import Entry, check_tensor
 from surestep.state.layout import Layout
 
@@ -30,13 +30,13 @@ def _lines(param: Tensor, form: Format) -> list[Slot]:
 def _distributed(param: Any, slot: Slot, part: Tensor) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
-    dropped = param.dim() - (1 if slot.shape == "row" else 2)
+    kept = kept_dims(slot.shape, param.dim())
     placements = [
-        how
-        if how.is_replicate() or how.dim < dropped
-        else Replicate()
-        if how.dim == dropped
-        else Shard(dropped)
+        Replicate()
+        if how.is_replicate() or how.dim not in kept
+        else how
+        if kept.index(how.dim) == how.dim
+        else Shard(kept.index(how.dim))
         for how in param.placements
     ]
     shape = small_shape(slot.shape, tuple(param.shape))
@@ -61,7 +61,7 @@ def _first(param: Tensor) -> int:
 
 def save(saved: Entry, param: Tensor, form: Format) -> None:
     """Change an entry whose tensors are still local. Those of the weight's shape stay so."""
-    for slot in _lines(param, form):
+    for slot in [slot for slot in _lines(param, form) if slot.key in saved]:
         saved[slot.key] = _distributed(param, slot, saved[slot.key])
     for slot in _sampled(form):
         if not shards.is_dtensor(param):
@@ -74,7 +74,7 @@ def save(saved: Entry, param: Tensor, form: Format) -> None:
 def load(entry: Entry, param: Tensor, form: Format) -> set[str]:
     """Turn these slots into this rank's part, in their live shape. Return their keys."""
     local = shards.local(param)
-    for slot in _lines(param, form):
+    for slot in [slot for slot in _lines(param, form) if slot.key in entry]:
         like = _distributed(param, slot, local.new_empty(small_shape(slot.shape, local.shape)))
         entry[slot.key] = shards.local_part(like, slot.key, entry[slot.key])
     for slot in _sampled(form):

@@ -14,6 +14,7 @@ from surestep.core.keywords import NormGroup
 from surestep.groups.config import clean
 from surestep.groups.options import Group
 from surestep.sharding import shards
+from surestep.sharding.ranks import Ranks, restored
 from surestep.step.polling import Poll
 
 Limit = float | Tensor | None
@@ -34,45 +35,6 @@ def _check_limit(limit: Limit) -> None:
         )
 
 
-class Ranks:
-    """A process group. A copy shares it, and a pickle holds only the list of its ranks."""
-
-    def __init__(self, group: NormGroup) -> None:
-        distributed = torch.distributed
-        is_flat_mesh = getattr(group, "ndim", None) == 1 and hasattr(group, "get_group")
-        self.group = group.get_group() if is_flat_mesh else group
-        if not (distributed.is_available() and isinstance(self.group, distributed.ProcessGroup)):
-            raise ValueError(
-                f"Invalid grad_norm_group: {group!r}. Use a process group that this rank is in, "
-                "such as mesh['pp'].get_group(), or None."
-            )
-        self.ranks = distributed.get_process_group_ranks(self.group)
-        self._apart: set[Any] = set()
-
-    def __deepcopy__(self, memo: object) -> "Ranks":
-        return self
-
-    def __reduce__(self) -> tuple[type, tuple[list[int]]]:
-        return list, (self.ranks,)
-
-    def check(self, params: list[Tensor]) -> None:
-        for mesh in set(shards.meshes(params)) - self._apart:
-            if len(shared := set(mesh.mesh.flatten().tolist()) & {*self.ranks}) > 1:
-                raise ValueError(
-                    f"grad_norm_group has the ranks {sorted(shared)}, over which some parameters "
-                    "are sharded or replicated, so their gradients would count more than once. "
-                    "Pass only the group across pipeline stages, such as mesh['pp'].get_group()."
-                )
-            self._apart.add(mesh)
-
-    def total(self, own: Tensor) -> Tensor:
-        """Return the sum over all the ranks."""
-        needs_gpu = own.is_cpu and torch.distributed.get_backend(self.group) == "nccl"
-        total = own.to("cuda" if needs_gpu else own.device, copy=True)
-        torch.distributed.all_reduce(total, group=self.group)
-        return total.to(own.device)
-
-
 class Clipper:
     def __init__(self, under_zero: bool) -> None:
         self.under_zero = under_zero
@@ -90,7 +52,7 @@ class Clipper:
         return public | {"skipped": self.skipped.clone()}
 
     def set_group(self, group: NormGroup) -> None:
-        self.ranks = None if group is None else Ranks(group)
+        self.ranks = None if group is None else Ranks(group, "grad_norm_group")
 
     def set_limit(self, limit: Limit, params: list[Tensor]) -> None:
         limit = clean("max_grad_norm", limit)
@@ -119,14 +81,15 @@ class Clipper:
 
     def checked_ranks(self, params: list[Tensor]) -> Ranks | None:
         """Return the ranks over which sums are shared, or raise if they cannot be."""
-        if isinstance(self.ranks, list):
-            raise RuntimeError(
-                f"This optimizer was pickled with a grad_norm_group of the ranks {self.ranks}, and "
-                "a pickle cannot hold a process group. Set optimizer.grad_norm_group again."
-            )
-        if self.ranks is not None:
-            self.ranks.check(params)
-        return self.ranks
+        ranks = restored(self.ranks, "grad_norm_group")
+        for mesh in shards.meshes(params) if ranks else ():
+            if ranks and len(shared := ranks.shared_with(mesh)) > 1:
+                raise ValueError(
+                    f"grad_norm_group has the ranks {shared}, over which some parameters are "
+                    "sharded or replicated, so their gradients would count more than once. "
+                    "Pass only the group across pipeline stages, such as mesh['pp'].get_group()."
+                )
+        return ranks
 
     def _check_view(self, params: list[Tensor]) -> None:
         if self.under_zero:

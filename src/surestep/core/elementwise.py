@@ -25,10 +25,11 @@ class ElementwiseOptimizer(FusedOptimizer):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls._keeper = SlotKeeper(cls._rule_type)
-        cls._flag_keys = [field.name for field in fields(cls._rule_type)]
+        names = [field.name for field in fields(cls._rule_type)]
+        cls._flag_keys = [name for name in names if name not in cls._options_type.names()]
 
     def _flags(self, group: Group) -> tuple[bool, ...]:
-        """Return the rule's fields. Each is the group's key of the same name, unless overridden."""
+        """Return the rule's fields that are not options. Each is the group's key of that name."""
         return tuple([bool(flag(key, group[key])) for key in self._flag_keys])
 
     def _structure(self, group: Group, options: Options) -> Hashable:
@@ -40,7 +41,8 @@ class ElementwiseOptimizer(FusedOptimizer):
         return self._flags(group)
 
     def _rule(self, group: Group, options: Options) -> ElementwiseRule:
-        return self._rule_type(*self._flags(group))
+        own = {k: bool(v) for k, v in vars(options).items() if hasattr(self._rule_type, k)}
+        return self._rule_type(*self._flags(group), **own)
 
     def _format(self, param: Tensor, rule: Any, group: Group, options: Options) -> Format:
         bits, rounding = options.state_bits, options.weight_rounding

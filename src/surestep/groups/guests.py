@@ -24,8 +24,13 @@ def summary(groups: list[Group]) -> str:
 
 def lodged(groups: list[Group]) -> list[Group]:
     """Return named groups, with each that has only frozen parameters moved into another."""
-    # An lr of its own needs a group of its own, for a scheduler to see it.
-    movable = [group for group in groups if "lr" not in group]
+    # Another lr needs another group, for a scheduler to see it.
+    for lr in {id(group.get("lr")): group.get("lr") for group in groups}.values():
+        groups = _lodged(groups, [group for group in groups if group.get("lr") is lr])
+    return groups
+
+
+def _lodged(groups: list[Group], movable: list[Group]) -> list[Group]:
     frozen = [g for g in movable if not any(param.requires_grad for param in g["params"])]
     host = next((group for group in movable if not any(group is g for g in frozen)), None)
     if host is None or not frozen:
@@ -35,7 +40,7 @@ def lodged(groups: list[Group]) -> list[Group]:
     parties = tuple(
         (
             tuple(g["param_names"]),
-            tuple(_settings(g).items()),
+            tuple(item for item in _settings(g).items() if item[0] != "lr"),
             tuple(_settings(host).keys() - g),
             tuple(host["param_names"]),
         )

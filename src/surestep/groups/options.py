@@ -64,6 +64,11 @@ class Options:
             group.pop(name, None)
 
 
+@dataclass(frozen=True)
+class DecayOptions(Options):
+    cautious_decay: bool = False
+
+
 def checked_bits(embedding_bits: Any) -> int | None:
     try:
         return Options(state_bits=embedding_bits).state_bits

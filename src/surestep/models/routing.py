@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from surestep.groups import config, guests
+from surestep.groups import config
 from surestep.groups.names import named, names_in, unwrapped
 from surestep.groups.options import Group, ParamList
 from surestep.models.hidden import hidden_matrices, shape_options
@@ -202,7 +202,7 @@ def groups(
     _report(
         [p for g in found if g.get("algorithm") == "muon" for p in g["params"]], guessed, defaults
     )
-    return guests.lodged(found) if params is None else found
+    return found
 
 
 def _report(

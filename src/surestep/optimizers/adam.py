@@ -1,6 +1,7 @@
 """Adam and AdamW. The update rule itself is in `rules/adam.py`."""
 
 import inspect
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from surestep.core.elementwise import ElementwiseOptimizer
 from surestep.core.grouped import Params
 from surestep.core.keywords import Keywords, spelled_out
 from surestep.groups.config import flag
-from surestep.groups.options import Group
+from surestep.groups.options import DecayOptions, Group, Options
 from surestep.rules import adam
 
 _DECOUPLED = "decoupled_weight_decay"
@@ -34,6 +35,7 @@ class Adam(ElementwiseOptimizer):
         maximize: Ascend the gradient.
         differentiable: Must be False, since autograd cannot see into the kernels.
         decoupled_weight_decay: Decay the weights directly, as `AdamW` does.
+        cautious_decay: Do so only where the step moves the weight towards zero too.
         state_bits: The width of each moment: 32, 16, 8, 4, or None for the weight's own.
         weight_rounding: How bf16 and fp16 weights take updates that are too small for them.
         seed: Seeds the rounding noise.
@@ -55,6 +57,7 @@ class Adam(ElementwiseOptimizer):
     """
 
     _rule_type = adam.Adam
+    _options_type = DecayOptions
     _doctor_variants = ({"amsgrad": True},)
     _decouples = False
     """What a group without the key `decoupled_weight_decay` does."""
@@ -75,6 +78,7 @@ class Adam(ElementwiseOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        cautious_decay: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
         defaults = {
@@ -93,11 +97,16 @@ class Adam(ElementwiseOptimizer):
         # One key more than torch's, before 2.7, would break distributed checkpoints from torch.
         if not _TORCH_HAS_DECOUPLED and decoupled_weight_decay == self._decouples:
             del defaults[_DECOUPLED]
-        super().__init__(params, defaults, **keywords)
+        super().__init__(params, defaults, cautious_decay=cautious_decay, **keywords)
 
     def _flags(self, group: Group) -> tuple[bool, ...]:
         decouples = flag(_DECOUPLED, group.get(_DECOUPLED, self._decouples))
         return bool(flag("amsgrad", group["amsgrad"])), bool(decouples)
+
+    def _structure(self, group: Group, options: Options) -> Hashable:
+        if vars(options)["cautious_decay"] and not self._flags(group)[1]:
+            raise ValueError("cautious_decay needs decoupled decay. Use AdamW.")
+        return super()._structure(group, options)
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:
         if "k_init" in saved:
@@ -144,6 +153,7 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        cautious_decay: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(
@@ -159,6 +169,7 @@ class AdamW(Adam):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=True,
+            cautious_decay=cautious_decay,
             **keywords,
         )
 

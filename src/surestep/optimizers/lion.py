@@ -6,7 +6,7 @@ from typing_extensions import Unpack
 from surestep.core.elementwise import ElementwiseOptimizer
 from surestep.core.grouped import Params
 from surestep.core.keywords import Keywords, spelled_out
-from surestep.groups.options import Group
+from surestep.groups.options import DecayOptions, Group
 from surestep.rules import lion
 
 
@@ -23,6 +23,7 @@ class Lion(ElementwiseOptimizer):
         betas: The momentum's share in each step's direction, and its decay rate.
         weight_decay: Decoupled, as in `AdamW`: each step shrinks the weights by lr * weight_decay.
         maximize: Ascend the gradient.
+        cautious_decay: Decay a weight only where the step moves it towards zero too.
         state_bits, weight_rounding, seed, backend, compact_checkpoints: See `Adam`.
         max_grad_norm, grad_norm_group: See `Adam`.
 
@@ -37,6 +38,7 @@ class Lion(ElementwiseOptimizer):
     """
 
     _rule_type = lion.Lion
+    _options_type = DecayOptions
 
     @spelled_out
     def __init__(
@@ -47,10 +49,11 @@ class Lion(ElementwiseOptimizer):
         weight_decay: float | Tensor = 0.0,
         *,
         maximize: bool = False,
+        cautious_decay: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
-        super().__init__(params, defaults, **keywords)
+        super().__init__(params, defaults, cautious_decay=cautious_decay, **keywords)
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:
         # Adam and its relatives save all that Lion does, and more.

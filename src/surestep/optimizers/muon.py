@@ -4,8 +4,16 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from surestep.core.grouped import Params
-from surestep.core.keywords import Keywords, spelled_out
-from surestep.core.muon import COEFFICIENTS, EPS, Matrices, MuonFamily, muon_rule
+from surestep.core.keywords import Keywords, NormGroup, spelled_out
+from surestep.core.muon import (
+    COEFFICIENTS,
+    EPS,
+    STEPS,
+    Coefficients,
+    Matrices,
+    MuonFamily,
+    muon_rule,
+)
 from surestep.groups.options import Group, Options
 from surestep.rules import muon
 
@@ -22,7 +30,8 @@ class Muon(MuonFamily):
         weight_decay: Decoupled, as in `AdamW`, with the lr before its adjustment.
         momentum: The decay rate of the gradients' moving average.
         nesterov: Use Nesterov momentum.
-        ns_coefficients: The (a, b, c) of the Newton-Schulz iteration.
+        ns_coefficients: The (a, b, c) of the Newton-Schulz iteration, a triple for each of its
+            steps, or "polar_express".
         eps: The least norm by which a matrix is divided before that iteration.
         ns_steps: The number of its steps.
         adjust_lr_fn: How the lr follows a matrix's shape: "original" (or None),
@@ -31,6 +40,10 @@ class Muon(MuonFamily):
             for a convolution. "stacked" is the last two dimensions, as for experts. "transposed"
             is a matrix that is stored as [inputs, outputs], as in GPT-2.
         split_rows: Treat runs of this many rows as separate matrices, as for a fused q, k and v.
+        normuon_beta: Divide each row of the update by the root of its own second moment, which
+            has this decay rate. 0.95 is usual.
+        cautious_decay: Decay a weight only where the update moves it towards zero too.
+        replica_group: The process group of DDP. Its ranks divide the iterations among them.
         state_bits, weight_rounding, seed, backend, compact_checkpoints: See `Adam`.
         max_grad_norm, grad_norm_group: See `Adam`.
 
@@ -54,13 +67,16 @@ class Muon(MuonFamily):
         weight_decay: float | Tensor = 0.1,
         momentum: float | Tensor = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = COEFFICIENTS,
+        ns_coefficients: Coefficients = COEFFICIENTS,
         eps: float = EPS,
-        ns_steps: int = 5,
+        ns_steps: int = STEPS,
         adjust_lr_fn: str | None = None,
         *,
         matrices: Matrices | None = None,
         split_rows: tuple[int, ...] | None = None,
+        normuon_beta: float | None = None,
+        cautious_decay: bool = False,
+        replica_group: NormGroup = None,
         **keywords: Unpack[Keywords],
     ) -> None:
         defaults = {
@@ -73,7 +89,13 @@ class Muon(MuonFamily):
             "ns_steps": ns_steps,
             "adjust_lr_fn": adjust_lr_fn,
         }
-        super().__init__(params, defaults, matrices=matrices, split_rows=split_rows, **keywords)
+        options = {
+            "matrices": matrices,
+            "split_rows": split_rows,
+            "normuon_beta": normuon_beta,
+            "cautious_decay": cautious_decay,
+        }
+        super().__init__(params, defaults, replica_group, **options, **keywords)
 
     def _rule(self, group: Group, options: Options) -> muon.Muon:
         return muon_rule(group, options, group["eps"])

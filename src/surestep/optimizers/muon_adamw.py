@@ -8,22 +8,23 @@ from typing_extensions import Unpack
 
 from surestep.backends.contract import Hyper
 from surestep.core.grouped import Params
-from surestep.core.keywords import Keywords, spelled_out
+from surestep.core.keywords import Keywords, NormGroup, spelled_out
 from surestep.core.muon import (
     COEFFICIENTS,
     EPS,
+    STEPS,
+    Coefficients,
     MuonFamily,
     MuonOptions,
     muon_rule,
     refuse_flattening,
 )
+from surestep.groups import config, guests, hyperparameters
 from surestep.groups.guests import Row
 from surestep.groups.options import Group, Options, checked_bits
 from surestep.models import routing
 from surestep.rules import muon
-from surestep.rules.declarations import ElementwiseRule
-
-_ADAMW = muon.AdamBesideMuon(amsgrad=False, decoupled_weight_decay=True)
+from surestep.rules.declarations import ElementwiseRule, Hyperparameter
 
 
 class MuonAdamW(MuonFamily):
@@ -37,10 +38,13 @@ class MuonAdamW(MuonFamily):
         params: Best a model, also one that is wrapped, compiled or sharded by FSDP2. Parameters,
             named parameters and groups are routed by their shapes and names, with a warning,
             unless each group says `use_muon` or `model` is given too.
-        lr: The learning rate of both.
+        lr: The learning rate of both, unless `adamw_lr` is given.
         weight_decay: Decoupled, for all but biases, norms and the like.
         betas, eps: AdamW's.
         momentum, nesterov, ns_coefficients, ns_steps, adjust_lr_fn: Muon's.
+        normuon_beta, replica_group: Muon's too.
+        cautious_decay: For both. See `Muon`.
+        adamw_lr: The learning rate of each of AdamW's groups that has none of its own.
         model: The model that `params` belong to. Without `params`, all of it is trained.
         embedding_bits: The `state_bits` of the model's embeddings.
         overrides: For names of parameters or modules, "muon", "adamw", or a dict of group options
@@ -70,12 +74,16 @@ class MuonAdamW(MuonFamily):
         eps: float | Tensor = 1e-8,
         momentum: float | Tensor = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = COEFFICIENTS,
-        ns_steps: int = 5,
+        ns_coefficients: Coefficients = COEFFICIENTS,
+        ns_steps: int = STEPS,
         adjust_lr_fn: str | None = "match_rms_adamw",
+        adamw_lr: float | Tensor | None = None,
         model: nn.Module | None = None,
         embedding_bits: int | None = None,
         overrides: Mapping[str, str | Mapping[str, Any]] | None = None,
+        normuon_beta: float | None = None,
+        cautious_decay: bool = False,
+        replica_group: NormGroup = None,
         **keywords: Unpack[Keywords],
     ) -> None:
         defaults = {
@@ -100,13 +108,30 @@ class MuonAdamW(MuonFamily):
             defaults.keys() | MuonOptions.names() - {"guests"},
             checked_bits(embedding_bits),
         )
-        groups = routing.groups(params, model, overrides or {}, keys, bits)
-        super().__init__(groups, defaults, **keywords)
+        self._adamw_lr = config.clean("lr", adamw_lr)
+        if self._adamw_lr is not None:
+            hyperparameters.check([Hyperparameter("adamw_lr")], [self._adamw_lr])
+        groups = list(
+            map(self._with_lr, routing.groups(params, model, overrides or {}, keys, bits))
+        )
+        groups = guests.lodged(groups) if params is None else groups
+        options = {"normuon_beta": normuon_beta, "cautious_decay": cautious_decay}
+        super().__init__(groups, defaults, replica_group, **options, **keywords)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_adamw_lr": getattr(self, "_adamw_lr", None)}
+
+    def _with_lr(self, group: Group) -> Group:
+        lr = getattr(self, "_adamw_lr", None)
+        if lr is not None and config.clean("algorithm", group.get("algorithm")) != "muon":
+            group.setdefault("lr", lr)
+        return group
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. It is AdamW's, unless its `algorithm` or `use_muon` says otherwise."""
-        is_dict = isinstance(param_group, dict)
-        super().add_param_group(routing.with_algorithm(param_group) if is_dict else param_group)
+        if isinstance(param_group, dict):
+            param_group = self._with_lr(routing.with_algorithm(param_group))
+        super().add_param_group(param_group)
 
     def _read_groups(self) -> tuple[list[Row], Hyper, list[Hashable]]:
         # OneCycleLR and CyclicLR leave this key, and cycle beta1 wherever there are betas.
@@ -119,7 +144,8 @@ class MuonAdamW(MuonFamily):
         rule, algorithm = muon_rule(group, options, EPS), group["algorithm"]
         if not isinstance(algorithm, str) or algorithm not in routing.ALGORITHMS:
             raise ValueError(f"Invalid algorithm: {algorithm!r}. Use one of {routing.ALGORITHMS}.")
-        return rule if algorithm == "muon" else _ADAMW
+        adamw = muon.AdamBesideMuon(False, True, rule.cautious_decay)
+        return rule if algorithm == "muon" else adamw
 
     def _loaded_group(self, saved: Group, live: Group) -> Group:
         if not isinstance(algorithm := saved.get("algorithm"), str):

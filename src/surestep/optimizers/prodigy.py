@@ -9,7 +9,6 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from surestep._torch_private import is_fsdp1_shard
-from surestep.core.clipping import Ranks
 from surestep.core.formula import FormulaOptimizer
 from surestep.core.grouped import Params
 from surestep.core.keywords import Keywords, spelled_out
@@ -17,6 +16,7 @@ from surestep.groups.config import clean, flag
 from surestep.groups.names import all_params
 from surestep.groups.options import Group
 from surestep.rules.prodigy import prodigy
+from surestep.sharding.ranks import Ranks
 
 
 class Prodigy(FormulaOptimizer):

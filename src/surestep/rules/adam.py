@@ -15,7 +15,7 @@ from surestep.rules.declarations import (
     betas,
 )
 from surestep.rules.expressions import Expr
-from surestep.rules.vocabulary import clip, maximum, sqrt, square, with_l2
+from surestep.rules.vocabulary import clip, decayed, maximum, sqrt, square, with_l2
 
 RATIO_LIMIT = 3.0
 """The largest bias-corrected |m| / sqrt(v) that 4-bit state may decode to.
@@ -28,6 +28,7 @@ Beside an outlier, m can round up and v down so far that a step would be 10 time
 class Adam(ElementwiseRule):
     amsgrad: bool
     decoupled_weight_decay: bool
+    cautious_decay: bool = False
 
     hyperparameters = (LR, *betas(), EPS, WEIGHT_DECAY)
     state: ClassVar[Sequence[Slot]] = (
@@ -38,9 +39,7 @@ class Adam(ElementwiseRule):
     )
 
     def update(self, w: Expr, g: Expr, s: State, h: Values, t: Expr) -> tuple[Expr, Sequence[Expr]]:
-        if self.decoupled_weight_decay:
-            w = (1 - h.lr * h.weight_decay) * w
-        else:
+        if not self.decoupled_weight_decay:
             g = with_l2(g, w, h.weight_decay)
         m = h.beta1 * s.exp_avg + (1 - h.beta1) * g
         # Scaled before it is squared, a large gradient does not overflow early.
@@ -48,6 +47,8 @@ class Adam(ElementwiseRule):
         moments = [m, v, maximum(s.max_exp_avg_sq, v)] if self.amsgrad else [m, v]
         correction1, correction2 = 1 - h.beta1**t, sqrt(1 - h.beta2**t)
         direction = m / (sqrt(moments[-1]) + h.eps * correction2)
+        if self.decoupled_weight_decay:
+            w = decayed(w, h.lr * h.weight_decay, direction, self.cautious_decay)
         return w - h.lr * correction2 / correction1 * direction, moments
 
     def repair(self, s: State, h: Values, t: Expr) -> dict[str, Expr]:

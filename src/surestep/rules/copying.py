@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from surestep.rules.declarations import ElementwiseRule, Slot, State, Values
+from surestep.rules.declarations import Code, ElementwiseRule, Slot, State, Values
 from surestep.rules.expressions import Expr
 
 
 @dataclass(frozen=True)
 class Copy(ElementwiseRule):
-    signed: bool
+    code: Code
 
     hyperparameters = ()
     scales_gradient = False
@@ -17,7 +17,7 @@ class Copy(ElementwiseRule):
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return (Slot("codes", self.signed),)
+        return (Slot("codes", bool(self.code), is_fine=self.code == Code.FINE),)
 
 
 @dataclass(frozen=True)

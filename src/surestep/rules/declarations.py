@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from types import SimpleNamespace
 from typing import ClassVar, NamedTuple
 
@@ -65,6 +66,12 @@ SHAPES = {"element": ELEMENT, "row": ROW, "column": COLUMN, "tensor": TENSOR}
 """Those of a parameter's own slots. The slots of a "group" or the "optimizer" are in the groups."""
 
 
+class Code(IntEnum):
+    """How 8 or 4 bits stand for a value. Pickles hold these numbers."""
+
+    UNSIGNED, SIGNED, FINE = range(3)
+
+
 class Slot(NamedTuple):
     """A piece of a rule's state.
 
@@ -91,6 +98,11 @@ class Slot(NamedTuple):
     """Whether it rounds on the noise of the slot before it, and not on noise of its own."""
     every: int | str | None = None
     """If given, only every so manyth element is kept, and it is saved flat. A name is a flag's."""
+    is_fine: bool = False
+    """Whether errors count against its block's largest value, so that 8 bits need little range."""
+
+    def code(self, bits: int) -> Code:
+        return Code.FINE if self.is_fine and bits == 8 else Code(self.signed)
 
     @property
     def is_sampled(self) -> bool:

@@ -8,7 +8,7 @@ iteration is in `step/matrices`.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from surestep.rules.adam import Adam
 from surestep.rules.declarations import (
@@ -22,10 +22,23 @@ from surestep.rules.declarations import (
     Values,
     betas,
 )
-from surestep.rules.expressions import Expr
+from surestep.rules.expressions import Expr, where
+from surestep.rules.vocabulary import column_mean, decayed, row_mean, sqrt, square
 
 _HYPERPARAMETERS = (LR, WEIGHT_DECAY, Hyperparameter("momentum"))
-_BUFFER = Slot("momentum_buffer", signed=True)
+_BUFFER = Slot("momentum_buffer", is_fine=True)
+ROW_MOMENT = Slot("row_second_moment", signed=False, shape="row", flag="has_row_moment")
+
+POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+    (1.875, -1.25, 0.375),
+)
+"""Amsel et al., arXiv 2505.16932. Five are dion's. The last is their limit, and repeats."""
+POLAR_MARGIN = 1.02
 
 LR_FACTORS = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
@@ -43,7 +56,7 @@ class Momentum(ElementwiseRule):
     nesterov: bool
 
     hyperparameters = _HYPERPARAMETERS
-    state = (_BUFFER,)
+    state: ClassVar[Sequence[Slot]] = (_BUFFER,)
     counts_steps = False
     scratch = "weight"
 
@@ -56,22 +69,37 @@ class Momentum(ElementwiseRule):
 class Descent(ElementwiseRule):
     """Its gradient is the orthogonalised direction, times the factor for its shape."""
 
+    cautious_decay: bool = False
+
     hyperparameters = _HYPERPARAMETERS
     state = ()
     scales_gradient = False
     scratch = "grad"
 
     def update(self, w: Expr, g: Expr, s: State, h: Values, t: Expr) -> tuple[Expr, Sequence[Expr]]:
-        return (1 - h.lr * h.weight_decay) * w - h.lr * g, []
+        return decayed(w, h.lr * h.weight_decay, g, self.cautious_decay) - h.lr * g, []
+
+
+def normuon(o: Expr, v: Expr, beta: Expr) -> tuple[Expr, Expr]:
+    """Return each row's factor, which leaves a matrix's norm as it is, and its new second moment.
+
+    This is NorMuon (Li et al., arXiv 2510.05491), on a stack `o` of orthogonalised directions.
+    """
+    squares = row_mean(square(o))
+    v = beta * v + (1 - beta) * squares
+    factor = 1 / (sqrt(v) + 1e-8)
+    before, after = column_mean(squares), column_mean(squares * square(factor))
+    return factor * sqrt(where(after > 0, before / after, 0)), v
 
 
 class Iteration(NamedTuple):
-    """X is divided by its norm, and then `steps` times becomes aX + (bA + cAA)X, with A = XX'."""
+    """X is divided by its norm, and for each (a, b, c) becomes aX + (bA + cAA)X, with A = XX'."""
 
-    coefficients: tuple[float, ...]
-    steps: int
+    coefficients: tuple[tuple[float, ...], ...]
     eps: float
     """The least norm by which X is divided."""
+    margin: float = 0.0
+    """If given, X is divided by this many times its norm, plus eps."""
 
 
 @dataclass(frozen=True)
@@ -82,10 +110,20 @@ class Muon(Momentum):
     adjust_lr_fn: str
     matrices: str | None
     split_rows: tuple[int, ...] | None
+    cautious_decay: bool = False
+    normuon_beta: float | None = None
+
+    state = (_BUFFER, ROW_MOMENT)
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        shape = {"flattened": "first", "transposed": "column"}.get(self.matrices or "", "row")
+        rows = ROW_MOMENT._replace(shape=shape)
+        return (_BUFFER,) if self.normuon_beta is None else (_BUFFER, rows)
 
     @property
     def kernels(self) -> tuple[ElementwiseRule, ...]:
-        return Momentum(self.nesterov), Descent()
+        return Momentum(self.nesterov), Descent(self.cautious_decay)
 
     @property
     def row_dim(self) -> int:
@@ -118,5 +156,5 @@ class AdamBesideMuon(Adam):
     """Adam in an optimizer that has Muon too. The table's first columns are Muon's."""
 
     hyperparameters = (*_HYPERPARAMETERS, *betas(), EPS)
-    state = (*Adam.state, _BUFFER._replace(flag="is_muon"))
-    is_muon = False
+    state = (*Adam.state, _BUFFER._replace(flag="is_muon"), ROW_MOMENT)
+    is_muon = has_row_moment = False

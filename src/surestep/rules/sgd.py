@@ -28,7 +28,7 @@ class SGD(ElementwiseRule):
         Hyperparameter("dampening", FINITE),
         WEIGHT_DECAY,
     )
-    state = (Slot("momentum_buffer", signed=True, flag="has_momentum"),)
+    state = (Slot("momentum_buffer", flag="has_momentum", is_fine=True),)
     counts_steps = False
 
     def update(self, w: Expr, g: Expr, s: State, h: Values, t: Expr) -> tuple[Expr, Sequence[Expr]]:

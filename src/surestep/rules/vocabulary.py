@@ -70,6 +70,11 @@ def with_l2(g: Expr, w: Expr, weight_decay: Expr) -> Expr:
     return g + weight_decay * where(weight_decay > 0, w, 0)
 
 
+def decayed(w: Expr, rate: Expr, update: Expr, is_cautious: bool) -> Expr:
+    """Shrink a weight. If cautious (Chen et al., arXiv 2510.12402), not where `update` grows it."""
+    return where(is_cautious and update * w < 0, w, (1 - rate) * w)
+
+
 def _count(axes: Axes) -> Expr:
     """Return the product of the whole weight's sizes along these axes."""
     return leaf("count", TENSOR, axes)

@@ -1,14 +1,15 @@
-"""Carry pieces of matrices between the ranks of a mesh, with one all-to-all for each dimension."""
+"""Carry pieces of matrices between the ranks of a mesh, one dimension at a time."""
 
+from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from surestep._torch_private import copy_all
 from surestep.sharding import boxes
 from surestep.sharding.boxes import Box, Place
+from surestep.sharding.ranks import Grid
 
 Parcel = tuple[int, Box]
 """A parameter's index, and a box of it."""
@@ -20,6 +21,8 @@ class Hop(NamedTuple):
     dim: int
     sent: list[list[Parcel]]
     received: list[list[Parcel]]
+    is_broadcast: bool
+    """Whether each piece goes to all. An all-to-all would need a copy of it for each."""
 
 
 def hops_for(
@@ -31,7 +34,9 @@ def hops_for(
         stops = [(*start[:dim], end[dim], *start[dim + 1 :]) for _, start, end in left]
         moves = dict.fromkeys((piece, a, b) for (piece, a, _), b in zip(left, stops) if a != b)
         if moves:
-            hops.append(Hop(dim, [[] for _ in range(sizes[dim])], [[] for _ in range(sizes[dim])]))
+            is_broadcast = 1 < sizes[dim] - 1 == min(Counter(move[:2] for move in moves).values())
+            sent, received = ([[] for _ in range(sizes[dim])] for _ in range(2))  # type: ignore[var-annotated]
+            hops.append(Hop(dim, sent, received, is_broadcast))
         for piece, start, stop in moves:
             if start == here:
                 hops[-1].sent[stop[dim]].append(piece)
@@ -51,20 +56,24 @@ def _buffer(
     return flat, lengths, [(p, view.view(boxes.shape_of(p[1]))) for p, view in zip(every, views)]
 
 
-def run(hops: list[Hop], mesh: Any, held: dict[Parcel, Tensor], like: Tensor) -> None:
+def run(hops: list[Hop], grid: Grid, held: dict[Parcel, Tensor], like: Tensor) -> None:
     """Make the hops. A piece that arrives overwrites the one in `held`, or is added to it."""
-    for dim, sent, received in hops:
+    for dim, sent, received, is_broadcast in hops:
         (outgoing, lengths_out, views_out), (incoming, lengths_in, views_in) = (
-            _buffer(runs, like) for runs in (sent, received)
+            _buffer(runs, like)
+            for runs in ([max(sent, key=len)] if is_broadcast else sent, received)
         )
         copy_all([view for _, view in views_out], [held[piece] for piece, _ in views_out])
         # Offloaded shards are on the host, and the mesh's collectives are not.
-        arriving = (
-            incoming if like.device.type == mesh.device_type else incoming.to(mesh.device_type)
-        )
-        torch.distributed.all_to_all_single(
-            arriving, outgoing.to(arriving.device), lengths_in, lengths_out, mesh.get_group(dim)
-        )
+        is_near, group = like.device.type == grid.device_type, grid.groups[dim]
+        arriving = incoming if is_near else incoming.to(grid.device_type)
+        leaving = outgoing.to(arriving.device)
+        if is_broadcast:
+            for place, part in enumerate(arriving.split(lengths_in)):
+                if len(part := leaving if place == grid.here[dim] else part):
+                    distributed.broadcast(part, distributed.get_global_rank(group, place), group)
+        else:
+            distributed.all_to_all_single(arriving, leaving, lengths_in, lengths_out, group)
         incoming.copy_(arriving)
         known = [(held[piece], view) for piece, view in views_in if piece in held]
         copy_all([target for target, _ in known], [view for _, view in known])

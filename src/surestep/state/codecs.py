@@ -11,12 +11,19 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from surestep.rules.declarations import Code
 from surestep.state import halves
 from surestep.state.halves import MAGNITUDE, SIGN, bits, floats
 from surestep.state.noise import for_state, for_weight
 
 POISONED = 255
 """The 8-bit scale of a block that held a non-finite value."""
+FINE_TOP = 119
+"""The fine code's largest magnitude. The signed code's largest in a block is always more."""
+FINE_CARRY = ((128 - FINE_TOP) << 18) - 1
+"""Added to a float's bits, it raises the exponent if the mantissa is above that of FINE_TOP."""
+FINE_LEAST_SCALE = 8
+"""With this, no level is subnormal."""
 SMALLEST_SCALE = 2.0**-108
 """4-bit blocks below this are zero, as their lowest level would be subnormal."""
 
@@ -57,6 +64,31 @@ class Signed8:
         magnitude = _from_float_grid(codes & 0x7F, 3, scale).masked_fill((codes & 0x7F) < 8, 0.0)
         values = floats(bits(magnitude) | ((codes << 24) & SIGN))
         return values.masked_fill(scale == POISONED, math.nan)
+
+
+class Fine8:
+    """A sign, 2 exponent and 5 mantissa bits, with subnormals: 64 even steps, and then wider ones.
+
+    On real gradients it is a little more exact than the signed root in as many bytes. Encoding its
+    decoded values gives the same values, though a block may then have the next lower scale.
+    """
+
+    def encode(self, values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        magnitude = (bits(values) & MAGNITUDE).clamp(max=255 << 23)
+        top = (magnitude.amax(-1, keepdim=True) + FINE_CARRY) >> 23
+        scale = (top - 3).clamp(min=FINE_LEAST_SCALE)
+        # The subnormal range is squeezed into the octave that starts at the scale.
+        folded = torch.maximum(floats(magnitude), floats(magnitude) * 0.5 + floats(scale << 23))
+        codes = (bits(folded) - (scale << 23) + for_state(noise, 18)) >> 18
+        codes = codes.clamp(0, FINE_TOP) | ((bits(values) >> 24) & 0x80)
+        return codes.to(torch.uint8), scale.masked_fill(top == 255, POISONED).to(torch.uint8)
+
+    def decode(self, codes: Tensor, scale: Tensor) -> Tensor:
+        codes = codes.to(torch.int32)
+        folded = floats(((codes & 0x7F) << 18) | (128 << 23))
+        level = floats(bits(torch.minimum(folded, 2 * folded - 4)) | ((codes << 24) & SIGN))
+        unit = floats(scale.to(torch.int32) << 23) * 0.5
+        return level * unit.masked_fill(scale == POISONED, math.nan)
 
 
 class Unsigned8:
@@ -133,10 +165,10 @@ class Unsigned4:
         return level.square().square() * (scale.float() * 2.0**-16)
 
 
-CODECS: dict[tuple[int, bool], Codec] = {
-    (8, True): Signed8(),
-    (8, False): Unsigned8(),
-    (4, True): Signed4(),
-    (4, False): Unsigned4(),
+CODECS: dict[tuple[int, Code], Codec] = {
+    (8, Code.SIGNED): Signed8(),
+    (8, Code.FINE): Fine8(),
+    (8, Code.UNSIGNED): Unsigned8(),
+    (4, Code.SIGNED): Signed4(),
+    (4, Code.UNSIGNED): Unsigned4(),
 }
-"""By width, and by whether the slot is signed."""

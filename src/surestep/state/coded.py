@@ -19,6 +19,7 @@ from surestep._torch_private import (
     new_wrapper,
     written_arguments,
 )
+from surestep.rules.declarations import Code
 from surestep.state.encoding import TORCH_OPS, Converter, Encoding
 from surestep.state.formats import BLOCK, scales_key
 from surestep.state.layout import Dims, Layout, extent, fits_storage
@@ -185,7 +186,7 @@ class CodedTensor(DispatchOnly):
             if not new.is_floating_point():
                 _unsupported(f"Setting .data to a tensor of {new.dtype}")
             old = self.store.encoding
-            encoding = Encoding(old.bits, old.signed, Layout.of(new))
+            encoding = Encoding(old.bits, old.code, Layout.of(new))
             new = CodedTensor(Store(encoding, encoding.zeros(new.device))).copy_(new.detach())
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         self.store, self.encoding = new.store, new.encoding
@@ -243,16 +244,16 @@ class CodedTensor(DispatchOnly):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.encoding is None or self.edited is not None:
             return self.clone().__reduce_ex__(protocol)
-        bits, signed, layout = self.encoding.bits, self.encoding.signed, self.encoding.layout
-        return rebuild, (self.packed, bits, signed, layout.shape, layout.order)
+        bits, code, layout = self.encoding.bits, int(self.encoding.code), self.encoding.layout
+        return rebuild, (self.packed, bits, code, layout.shape, layout.order)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.to(self.device, copy=True)
 
 
-def rebuild(packed: Tensor, bits: int, signed: bool, shape: Dims, order: Dims) -> CodedTensor:
+def rebuild(packed: Tensor, bits: int, code: int, shape: Dims, order: Dims) -> CodedTensor:
     """Pickles call this by name, so its module, its name and its arguments must stay."""
-    return CodedTensor(Store(Encoding(bits, signed, Layout(shape, order)), packed))
+    return CodedTensor(Store(Encoding(bits, Code(code), Layout(shape, order)), packed))
 
 
 if hasattr(torch.serialization, "add_safe_globals"):  # From torch 2.4.

@@ -6,17 +6,20 @@ of every other form. A mismatch is then an error, and never a cast. A later vers
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from surestep.rules.declarations import Code, Slot
+from surestep.state.codecs import FINE_TOP
 from surestep.state.coded import CodedTensor, Store
 from surestep.state.encoding import Encoding
-from surestep.state.formats import BLOCK, SCALE_DTYPES, coded_buffers
+from surestep.state.formats import BLOCK, SCALE_DTYPES, Format, coded_buffers
 from surestep.state.keeper import StateError, check_readable
 from surestep.state.layout import Dims, Layout
 
-VERSION_KEY, VERSION = "compact_version", 1
+VERSION_KEY, VERSION = "compact_version", 2
 """Saved in each group, since distributed checkpoint drops unknown keys at the top."""
 
 _WHOLE_SHAPE = "surestep_shape"
@@ -27,6 +30,12 @@ _BLOCK_BYTES = {
     for bits in SCALE_DTYPES
 }
 """The bytes of one block's codes, and of its scale."""
+
+
+def version_for(form: Format) -> int:
+    """Return the first version that can hold this format. The second added the fine code."""
+    widths = getattr(form, "widths", {})
+    return 1 + any(s.code(widths[s.key]) == Code.FINE for s in getattr(form, "slots", ()))
 
 
 def leading_dims(shape: Dims) -> int | None:
@@ -62,26 +71,31 @@ def pack(coded: CodedTensor, device: torch.device | None) -> Tensor:
     return torch.cat([header.view(torch.uint8), packed])[None]
 
 
-def unpack(key: str, saved: Tensor, signed: bool, shape: Dims) -> CodedTensor:
+def unpack(slot: Slot, saved: Tensor, shape: Dims) -> CodedTensor:
     """Undo `pack`, or raise StateError."""
-    check_readable(key, saved)
+    check_readable(key := slot.key, saved)
     if (found := getattr(saved, _WHOLE_SHAPE, shape)) != shape:
         raise StateError(f"'{key}' has shape {found}, where {shape} is needed")
-    encoding, packed = _contents(key, saved, signed, shape)
-    if not signed and (encoding.split(packed)[1] < 0).any():
+    encoding, packed = _contents(slot, saved, shape)
+    codes, scales = encoding.split(packed)
+    if not slot.signed and (scales < 0).any():
         raise StateError(f"'{key}' has negative scales, which a second moment cannot have")
+    # Version 1 had the signed code here, and a flattened checkpoint loses the version.
+    if encoding.code == Code.FINE and ((codes & 0x7F) > FINE_TOP).any():
+        encoding = replace(encoding, code=Code.SIGNED)
     return CodedTensor(Store(encoding, packed))
 
 
-def _contents(key: str, saved: Tensor, signed: bool, shape: Dims) -> tuple[Encoding, Tensor]:
+def _contents(slot: Slot, saved: Tensor, shape: Dims) -> tuple[Encoding, Tensor]:
+    key = slot.key
     header_bytes = 16 * len(shape)
     for bits, sizes in _BLOCK_BYTES.items():
-        encoding = Encoding(bits, signed, Layout.row_major(shape))
+        encoding = Encoding(bits, slot.code(bits), Layout.row_major(shape))
         if saved.shape == rows_shape(shape, bits):
             return encoding, torch.cat([part.reshape(-1) for part in saved.split(sizes, -1)])
         if saved.shape == (1, header_bytes + encoding.nbytes):
             layout = _header_layout(key, saved[0, :header_bytes], shape)
-            return Encoding(bits, signed, layout), saved[0, header_bytes:].clone()
+            return replace(encoding, layout=layout), saved[0, header_bytes:].clone()
     raise StateError(
         f"'{key}' holds integers of shape {tuple(saved.shape)}, where floating values of shape "
         f"{shape}, or their compact form, are needed"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from surestep.rules.declarations import Code
 from surestep.state import halves, noise
 from surestep.state.codecs import CODECS
 from surestep.state.formats import BLOCK, Buffer, coded_buffers
@@ -30,7 +31,7 @@ class Encoding:
     """All that is needed to read the bytes. Elements are counted in the layout's order."""
 
     bits: int
-    signed: bool
+    code: Code
     layout: Layout
 
     @cached_property
@@ -56,7 +57,7 @@ class Encoding:
 
     def decode(self, packed: Tensor, start: int, stop: int) -> Iterator[tuple[slice, Tensor]]:
         """Yield each chunk's place, counted from `start`, and its values. Start on a block."""
-        codec = CODECS[self.bits, self.signed]
+        codec = CODECS[self.bits, self.code]
         for first, last in chunks(start, stop):
             codes, scales = self.run(packed, first, last)
             rows = _rows(codes, len(scales), self._buffers[0].per_block)
@@ -71,7 +72,7 @@ class Encoding:
         They round to nearest, unless they were edited at some step. Edits round stochastically, or
         a small one that is made at every step would be lost every time.
         """
-        codec = CODECS[self.bits, self.signed]
+        codec = CODECS[self.bits, self.code]
         for first, last in chunks(0, self.layout.numel):
             codes, scales = self.run(packed, first, last)
             rows = _rows(read(first, last), len(scales), BLOCK)
@@ -87,7 +88,7 @@ class Encoding:
         # These levels are not exact floats, and their saved form is less so. Neither may move.
         is_saved_form = ((halves.bits(rows) & 0xFFFF) == 0).all(-1, keepdim=True)
         lower, upper = ((x & 0xFFFF).clamp(16, 0xFFEF) for x in (found, found >> 16))
-        return (upper << 16 | lower).masked_fill(is_saved_form, noise.nearest_hash(4, True))
+        return (upper << 16 | lower).masked_fill(is_saved_form, noise.nearest_hash(4, self.code))
 
     def zeros(self, device: torch.device) -> Tensor:
         with torch.inference_mode(False):

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from surestep.rules.declarations import Slot
+from surestep.rules.declarations import Code, Slot
 from surestep.state.layout import Dims, Layout
 
 BLOCK = 64
@@ -30,6 +30,8 @@ REAL_DTYPES = {
 
 _FLOATS = {64: torch.float64, 32: torch.float32, 16: torch.bfloat16}
 SCALE_DTYPES = {8: torch.uint8, 4: torch.bfloat16}
+MANTISSAS = {Code.UNSIGNED: 4, Code.SIGNED: 3, Code.FINE: 5}
+"""At 8 bits."""
 
 RESIDUAL = "weight_residual"
 ORDER = "memory_order"
@@ -53,7 +55,7 @@ class Buffer:
     every: int = 1
     """If more, it is flat, and has an entry for only one of so many elements."""
     small: str | None = None
-    """For a slot that no kernel reads: its shape, "row", "column" or "tensor"."""
+    """For a slot that no kernel reads: its shape, which is a kind of `kept_dims`."""
 
     @cached_property
     def real_dtype(self) -> torch.dtype:
@@ -67,8 +69,16 @@ class Buffer:
         return self.length(count, block) * self.real_dtype.itemsize
 
 
+def kept_dims(kind: str, ndim: int) -> Dims:
+    """Return those of a weight's dimensions that a small slot has."""
+    dims = tuple(range(ndim))
+    return {"row": dims[:-1], "column": dims[:-2] + dims[-1:], "first": dims[:1], "tensor": ()}[
+        kind
+    ]
+
+
 def small_shape(kind: str, shape: Dims) -> Dims:
-    return {"row": shape[:-1], "column": shape[:-2] + shape[-1:], "tensor": ()}[kind]
+    return tuple(shape[dim] for dim in kept_dims(kind, len(shape)))
 
 
 def scales_key(key: str) -> str:

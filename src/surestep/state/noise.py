@@ -21,7 +21,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from surestep.state.formats import BLOCK
+from surestep.rules.declarations import Code
+from surestep.state.formats import BLOCK, MANTISSAS
 from surestep.state.halves import bits
 
 # As signed 32-bit integers, which every backend multiplies with wrap-around.
@@ -88,6 +89,6 @@ def for_state(noise: Tensor | None, width: int) -> Tensor | int:
     return 1 << (width - 1) if noise is None else noise & ((1 << width) - 1)
 
 
-def nearest_hash(bits: int, signed: bool) -> int:
+def nearest_hash(bits: int, code: Code) -> int:
     """Return the hash with which a slot's codes round to nearest, given a lane stride of zero."""
-    return 0x80008000 - 2**32 if bits == 4 else 1 << (19 if signed else 18)
+    return 0x80008000 - 2**32 if bits == 4 else 1 << (22 - MANTISSAS[code])

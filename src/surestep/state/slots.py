@@ -13,7 +13,7 @@ from surestep.rules.tracing import LARGEST_ROOT
 from surestep.state import compact
 from surestep.state.coded import CodedTensor, Store
 from surestep.state.encoding import Converter, Encoding, chunks
-from surestep.state.formats import Buffer, Format, SlotFormat
+from surestep.state.formats import Buffer, Format, SlotFormat, small_shape
 from surestep.state.keeper import (
     Entry,
     Keeper,
@@ -57,17 +57,18 @@ class SlotKeeper(Keeper):
     def __init__(self, rule: type[ElementwiseRule]) -> None:
         self._rule = rule
         self._slots = {slot.key: slot for slot in rule.state}
+        self._optional = {s.key for s in rule.state if s.flag and s.shape != "element"}
         self.keys = Keeper.keys | {*self._slots}
         self.shaped_keys = Keeper.shaped_keys | {s.key for s in rule.state if s.shape == "element"}
 
     def required_keys(self, form: Format) -> list[str]:
-        keys = super().required_keys(form)
+        keys = [key for key in super().required_keys(form) if key not in self._optional]
         return keys if self._rule.counts_steps else [key for key in keys if key != "step"]
 
     def upgraded(self, entry: Entry, shape: Dims) -> Entry:
         entry = super().upgraded(entry, shape)
         unpacked = {
-            key: compact.unpack(key, value, slot.signed, shape)
+            key: compact.unpack(slot, value, shape)
             for key, slot in self._slots.items()
             if isinstance(value := entry.get(key), Tensor) and value.dtype == torch.uint8
         }
@@ -75,6 +76,8 @@ class SlotKeeper(Keeper):
 
     def normalised(self, entry: Entry, form: Format, shape: Dims) -> Entry:
         entry = super().normalised(entry, form, shape)
+        # A small slot's shape depends on the flags, so it cannot be kept while it is off.
+        entry = {k: v for k, v in entry.items() if k in form.keys or k not in self._optional}
         if self._rule.counts_steps or self.keys.isdisjoint(entry):
             return entry
         # Other libraries keep no counter for this rule. Missing or None state means step 0.
@@ -88,7 +91,7 @@ class SlotKeeper(Keeper):
 
     def _encoding(self, key: str, form: Format, layout: Layout) -> Encoding:
         assert isinstance(form, SlotFormat)
-        return _encoding(form.widths[key], self._slots[key].signed, layout)
+        return _encoding(form.widths[key], self._slots[key].code(form.widths[key]), layout)
 
     def _is_usable(self, value: Any, buffer: Buffer, target: Target) -> bool:
         form, layout, device = target
@@ -191,7 +194,10 @@ class SlotKeeper(Keeper):
             elif self._slots[key].flag and "step" in entry:
                 dtype = torch.bfloat16 if key in form.coded_keys else form.homes[key].dtype
                 place = how.device or next((value.device for value in saved.values()), "cpu")
-                saved[key] = torch.zeros(shape, dtype=dtype, device=place)
+                small = form.homes[key].small
+                saved[key] = torch.zeros(
+                    small_shape(small, shape) if small else shape, dtype=dtype, device=place
+                )
         device, converter = how.device, how.converter
         for key, value in saved.items():
             if value is None:

@@ -12,6 +12,7 @@ from surestep.backends.contract import Hyper
 from surestep.groups.options import Options
 from surestep.rules.declarations import Rule
 from surestep.sharding import shards
+from surestep.sharding.ranks import Ranks
 from surestep.state.formats import Format
 from surestep.state.keeper import Entry
 
@@ -63,6 +64,8 @@ class Step:
         """The same after all passes, unless the step is known to be skipped."""
         self.across_stages: Callable[[Tensor], Tensor] | None = None
         """Adds a total over ranks that hold other parameters."""
+        self.replicas: Ranks | None = None
+        """Ranks with the same parameters and gradients, which may share out work."""
         self.known: dict[Any, Any] = {}
         """What passes leave for later ones."""
 

@@ -73,6 +73,7 @@ class Planner:
         if step.clip or self._make_passes is not updates:
             # Collectives also cover parameters without a gradient, which another rank may have.
             key += [shards.distributions(step.params), [p.requires_grad for p in step.params]]
+            key.append(step.replicas)
         return key
 
     def _find(self, key: object, step: Step) -> Plan | None:

@@ -33,7 +33,7 @@ class KernelConverter(Converter):
     backend: str
 
     def decode(self, encoding: Encoding, packed: Tensor, flat: Tensor) -> None:
-        kernel = self._kernel(Decode(encoding.signed), encoding, packed, flat.dtype)
+        kernel = self._kernel(Decode(encoding.code), encoding, packed, flat.dtype)
         if kernel is None:
             return super().decode(encoding, packed, flat)
         for start, stop in chunks(0, len(flat), _CHUNK):
@@ -46,7 +46,7 @@ class KernelConverter(Converter):
 
     def encode(self, encoding: Encoding, packed: Tensor, values: Tensor) -> None:
         dtype = torch.bfloat16 if values.dtype == torch.bfloat16 else torch.float32
-        rule = Encode(encoding.signed)
+        rule = Encode(encoding.code)
         kernel = None if self.is_edit(values) else self._kernel(rule, encoding, packed, dtype)
         if kernel is None:
             return super().encode(encoding, packed, values)

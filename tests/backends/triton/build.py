@@ -16,7 +16,7 @@ from benchmarks.instructions import variants_of
 from surestep.rules.adam import Adam
 from surestep.rules.copying import Decode, Encode
 from surestep.rules.cuts import NORM
-from surestep.rules.declarations import Side
+from surestep.rules.declarations import Code, Side
 from surestep.rules.lion import Lion
 from surestep.rules.muon import Descent, Momentum
 from surestep.rules.sgd import SGD
@@ -40,8 +40,9 @@ VARIANTS = {
     "sgd bf16": variant(BF16, None, "stochastic", rule=SGD(has_momentum=False, nesterov=False)),
     "muon momentum 8-bit": variant(BF16, 8, rule=Momentum(nesterov=True)),
     "muon descent fp32": variant(FP32, None, grad=BF16, rule=Descent()),
-    "decode 8-bit": variant(BF16, 8, rule=Decode(signed=True)),
-    "encode 4-bit": variant(BF16, 4, rule=Encode(signed=False)),
+    "decode 8-bit": variant(BF16, 8, rule=Decode(Code.SIGNED)),
+    "encode 4-bit": variant(BF16, 4, rule=Encode(Code.UNSIGNED)),
+    "muon cautious descent": variant(BF16, None, "stochastic", rule=Descent(True)),
     "invented fp32 8-bit": variant(FP32, 8, rule=TwoSpeedRule()),
     "micro fp32": micro_variant(FP32, "nearest", 256),
     "micro bf16 long ring": micro_variant(BF16, "stochastic", 1024, density=0.05),

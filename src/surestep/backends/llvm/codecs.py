@@ -29,7 +29,8 @@ from surestep.backends.llvm.simd import (
     select,
 )
 from surestep.backends.llvm.tile import TILE, Kept, Tile
-from surestep.state.codecs import POISONED, SMALLEST_SCALE
+from surestep.rules.declarations import Code
+from surestep.state.codecs import FINE_CARRY, FINE_LEAST_SCALE, FINE_TOP, POISONED, SMALLEST_SCALE
 from surestep.state.formats import BLOCK, scales_key
 from surestep.state.halves import MAGNITUDE, SIGN
 
@@ -192,6 +193,40 @@ class Signed8(_EightBit):
         self.codes_of(block)[0] = select(counts > 7, counts, counts.constant(0)) | signs
 
 
+class Fine8(_EightBit):
+    """Its small values round on a grid that the scale sets, so all wait for the second loop."""
+
+    mantissa, magnitude_bits, noise_bits = 5, 0x7FFF, 18
+
+    def _unit(self) -> Value:
+        return (self.exponent << 23).view(F32) * 0.5
+
+    def load(self, offset: int) -> Value:
+        upper = self.order.to_upper_halves(self.codes.load(offset).to(I16, signed=True) << 2)
+        folded = ((upper & 0x7F << 18) | 128 << 23).view(F32)
+        return (minimum(folded, fma(folded, 2.0, -4.0)).view(I32) | (upper & SIGN)).view(F32)
+
+    def store(self, offset: int, value: Value) -> None:
+        self.collect(value, value.view(I32) & MAGNITUDE)
+
+    def close(self) -> None:
+        top = (self.largest.reduce(_larger) + FINE_CARRY) >> 23
+        scale = maximum(top - 3, FINE_LEAST_SCALE)
+        self.scale[0] = (scale | (top >= 255).to(I32, signed=True)).to(I8)
+        self.lowest = self.tile.keep(scale << 23)
+
+    def write(self, block: Value) -> None:
+        start, uppers = self.lowest(), []
+        for kept, noise in zip(self.kept, self.noise().values()):
+            magnitude = abs(value := kept())
+            folded = maximum(fma(magnitude, 0.5, start.view(F32)), magnitude).view(I32)
+            signed = folded | (value.view(I32) & SIGN)
+            uppers.append(self.order.from_upper_halves(signed + noise.for_state(self.noise_bits)))
+        above = concatenate(uppers) - (start >> 16).to(I16)
+        counts = minimum((above & 0x7FFF) >> 2, FINE_TOP)
+        self.codes_of(block)[0] = (counts | ((above >> 8) & 0x80)).to(I8)
+
+
 class Unsigned8(_EightBit):
     # A sign bit can only be a NaN's, and then counts as a huge exponent.
     mantissa, magnitude_bits, noise_bits = 4, 0xFFFF, 19
@@ -308,13 +343,13 @@ class Unsigned4(_FourBit):
         self.codes_of(block)[0] = self.packed(block) - 0x22
 
 
-CODECS: dict[tuple[int, bool], type[Plain]] = {
-    **{(bits, signed): Plain for bits in (64, 32) for signed in (True, False)},
-    (16, True): Bfloat16,
-    (16, False): Bfloat16,
-    (8, True): Signed8,
-    (8, False): Unsigned8,
-    (4, True): Signed4,
-    (4, False): Unsigned4,
+CODECS: dict[tuple[int, Code], type[Plain]] = {
+    **{(bits, code): Plain for bits in (64, 32) for code in Code},
+    (16, Code.SIGNED): Bfloat16,
+    (16, Code.UNSIGNED): Bfloat16,
+    (8, Code.SIGNED): Signed8,
+    (8, Code.FINE): Fine8,
+    (8, Code.UNSIGNED): Unsigned8,
+    (4, Code.SIGNED): Signed4,
+    (4, Code.UNSIGNED): Unsigned4,
 }
-"""By width, and by whether the slot is signed."""

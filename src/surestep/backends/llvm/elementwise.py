@@ -29,7 +29,8 @@ from surestep.state.noise import nearest_hash
 
 
 def _codec(form: SlotFormat, slot: Slot) -> type[Plain]:
-    return Sampled if slot.is_sampled else CODECS[form.widths[slot.key], slot.signed]
+    width = form.widths[slot.key]
+    return Sampled if slot.is_sampled else CODECS[width, slot.code(width)]
 
 
 def _in_codec_terms(variant: Variant, form: SlotFormat) -> Program:
@@ -209,7 +210,7 @@ def update(function: Function, work: Work) -> None:
         weight_hashes[0] = hashes = work.noise.hashes(start, sums, TILE)
         for codec, slot in zip(codecs.values(), form.slots):
             hashes = hashes if slot.shares_noise else next_hashes(hashes)
-            nearest = hashes * 0 + nearest_hash(form.bits, slot.signed)
+            nearest = hashes * 0 + nearest_hash(form.bits, slot.code(form.bits))
             codec.set_hashes(nearest if work.variant.only_copies else hashes)
 
         for block in tile.blocks(start, count):

@@ -135,12 +135,12 @@ def _load(work: Work, form: SlotFormat, slot: Slot) -> Tensor:
     stored, width = work.arrays[slot.key], form.widths[slot.key]
     if width > 8:
         return work.narrow(stored)[0]
-    return CODECS[width, slot.signed].decode(stored, work.arrays[scales_key(slot.key)])
+    return CODECS[width, slot.code(width)].decode(stored, work.arrays[scales_key(slot.key)])
 
 
 def _store_rounded(work: Work, width: int, slot: Slot, values: Tensor, bits: Tensor | None) -> None:
     if width <= 8:
-        encoded = CODECS[width, slot.signed].encode(values, bits)
+        encoded = CODECS[width, slot.code(width)].encode(values, bits)
         work.arrays[slot.key], work.arrays[scales_key(slot.key)] = encoded
     else:
         rounding = noise.for_state(bits, 16)

@@ -1,6 +1,7 @@
 """Loading and storing one tile of one slot, as `state.codecs` defines it. A block is a row.
 
-COLUMN is that of the slot's address. The address of its scales, if it has any, comes next.
+COLUMN is that of the slot's address. The address of its scales, if it has any, comes next. SIGNED
+is the number of a `Code`.
 """
 
 import triton
@@ -20,15 +21,22 @@ from surestep.backends.triton.halves import (
 )
 from surestep.backends.triton.noise import element_noise, for_weight, fraction_plus
 from surestep.backends.triton.tables import BF16, BLOCK, FP32, FP64
+from surestep.rules.declarations import Code
 from surestep.state import codecs
 
 POISONED, SMALLEST_SCALE = tl.constexpr(codecs.POISONED), tl.constexpr(codecs.SMALLEST_SCALE)
+FINE, FINE_TOP = tl.constexpr(Code.FINE.value), tl.constexpr(codecs.FINE_TOP)
+FINE_CARRY, FINE_LEAST_SCALE = map(tl.constexpr, (codecs.FINE_CARRY, codecs.FINE_LEAST_SCALE))
 
 
 @triton.jit
 def _decode8(codes: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
     is_poisoned = scale == POISONED
-    if SIGNED:
+    if SIGNED == FINE:
+        folded = floats(((codes << 18) & (0x7F << 18)) | (128 << 23))
+        level = floats(bits(tl.minimum(folded, tl.fma(folded, 2.0, -4.0))) | (codes & SIGN))
+        values = level * (floats(tl.where(is_poisoned, NAN_FIXED, scale << 23)) * 0.5)
+    elif SIGNED:
         # As a float, so that zero stays zero. 2^scale may be too large for one factor.
         first = tl.minimum(scale, 127)
         second = tl.where(is_poisoned, NAN_FIXED, (scale - first + 127) << 23)
@@ -52,6 +60,17 @@ def _encode8(x: tl.tensor, noise: tl.tensor, SIGNED: tl.constexpr) -> tuple[tl.t
         codes = (tl.where(codes < 8 << SHIFT, 0, codes << 4) | (bits(x) & SIGN)) >> 24
     else:
         codes = tl.maximum(codes, 0) >> SHIFT
+    return codes.to(tl.uint8), tl.where(top >= 255, POISONED, scale).to(tl.uint8)
+
+
+@triton.jit
+def _encode_fine(x: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    top = ((tl.max(bits(x) & MAGNITUDE, axis=1).to(tl.uint32) + FINE_CARRY) >> 23).to(tl.int32)
+    scale = tl.maximum(top - 3, FINE_LEAST_SCALE)
+    start = (scale << 23)[:, None]
+    folded = tl.maximum(tl.abs(x), tl.fma(tl.abs(x), 0.5, floats(start)))
+    above = (bits(folded) - start + (noise & ((1 << 18) - 1))).to(tl.uint32)
+    codes = tl.minimum(above >> 18, FINE_TOP).to(tl.int32) | ((bits(x) >> 24) & 0x80)
     return codes.to(tl.uint8), tl.where(top >= 255, POISONED, scale).to(tl.uint8)
 
 
@@ -183,7 +202,10 @@ def store_slot(
     else:
         blocks = tl.cdiv(count, BLOCK)
         if BITS == 8:
-            codes, scale = _encode8(x, element_noise(hashes, STRIDE), SIGNED)
+            if SIGNED == FINE:
+                codes, scale = _encode_fine(x, element_noise(hashes, STRIDE))
+            else:
+                codes, scale = _encode8(x, element_noise(hashes, STRIDE), SIGNED)
             memory.store(memory.pointer(address, start, tl.uint8, RUN), offsets, codes, count, RUN)
         else:
             codes, scale = _encode4(x, hashes, SIGNED, STRIDE)

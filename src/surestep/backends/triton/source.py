@@ -125,7 +125,7 @@ def _load(variant: Variant, leaf: Expr, slot_loader: str) -> str:
     slot, column, width = _slot(variant, leaf.detail)
     if slot.is_sampled:
         return "tl.load({}, {}, other=0)".format(*_samples(variant, column))
-    return f"{slot_loader}, {column}, {width}, {slot.signed}, RUN)"
+    return f"{slot_loader}, {column}, {width}, {int(slot.code(width))}, RUN)"
 
 
 def _ops(variant: Variant) -> Mapping[str, str]:
@@ -216,12 +216,12 @@ def update(variant: Variant) -> Any:
     for index, value in enumerate(slots):
         slot, column, width = _slot(variant, index)
         if variant.only_copies:
-            hashes = body.assign("hashes * 0 + {}", nearest_hash(width, slot.signed))
+            hashes = body.assign("hashes * 0 + {}", nearest_hash(width, slot.code(width)))
         elif not slot.shares_noise:
             hashes = body.assign("next_hashes({})", hashes)
         if index in program.written and slot.is_sampled:
             body.lines.append("tl.store({1}, {0}, {2})".format(value, *_samples(variant, column)))
         elif index in program.written:
-            how = f"{column}, {width}, {slot.signed}, RUN, {stride}"
+            how = f"{column}, {width}, {int(slot.code(width))}, RUN, {stride}"
             body.lines.append(f"store_slot(row, start, count, {value}, {hashes}, {how})")
     return _function("rule", _UPDATE_SIGNATURE, *body.lines)

@@ -1,8 +1,9 @@
 """Make a stack of matrices nearly orthogonal, with torch's matrix products."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -49,13 +50,14 @@ def orthogonalise(stack: Tensor, iteration: Iteration, factor: float) -> None:
     wide = torch.promote_types(stack.dtype, torch.float32)
     norms = torch.linalg.vector_norm(stack, dim=(-2, -1), keepdim=True, dtype=wide)
     with torch.autocast(stack.device.type, enabled=False):
-        dtype, norms = product_dtype(stack), norms.clamp_(min=iteration.eps)
+        dtype, (_, eps, margin) = product_dtype(stack), iteration
+        norms = norms * margin + eps if margin else norms.clamp_(min=eps)
         if stack.dtype == wide:
             x = stack.div_(norms).to(dtype)
         else:  # In place, it would be rounded twice.
             x = torch.div(stack, norms, out=torch.empty_like(stack, dtype=dtype))
-        for count in _runs(iteration.steps, x):
-            x = _steps(x, iteration, count)
+        for start, stop in pairwise(accumulate(_runs(len(iteration.coefficients), x), initial=0)):
+            x = _steps(x, iteration.coefficients[start:stop])
     stack.copy_(x).mul_(factor)
 
 
@@ -72,15 +74,14 @@ def _runs(steps: int, x: Tensor) -> list[int]:
     return [2] * (pairs - 1) + [2 + rest]
 
 
-def _steps(x: Tensor, iteration: Iteration, count: int) -> Tensor:
+def _steps(x: Tensor, coefficients: Sequence[Sequence[float]]) -> Tensor:
     """Take several steps on the small matrix R = XX' alone, and then multiply X once.
 
     A step multiplies X by P = a + bR + cRR, and so turns R into PRP. This is the Gram form of
-    Zhang et al. (Dao-AILab/gram-newton-schulz). Errors grow with `count`, so it must be small.
+    Zhang et al. (Dao-AILab/gram-newton-schulz). Errors grow with the steps, so they must be few.
     """
-    a, b, c = iteration.coefficients
-    r, product = _symmetric(x, x.mT), None
-    for left in reversed(range(count)):
+    r, product, count = _symmetric(x, x.mT), None, len(coefficients)
+    for left, (a, b, c) in zip(reversed(range(count)), coefficients):
         # That is P - a. Added to it in 16 bits, the large a would hide its last digits.
         z = _symmetric(r, r, r, beta=b, alpha=c)
         if count == 1:

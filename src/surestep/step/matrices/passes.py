@@ -1,121 +1,60 @@
 """Muon's passes: for each wave a kernel, the iteration on each matrix's owner, and a kernel."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
-from functools import lru_cache
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from surestep._torch_private import copy_all
-from surestep.rules.muon import Muon
+from surestep.rules.expressions import ELEMENT, GROUP, ROW, leaf
+from surestep.rules.muon import ROW_MOMENT, Muon, normuon
 from surestep.sharding import boxes, exchange, shards
-from surestep.sharding.boxes import Box, Place
-from surestep.sharding.exchange import Hop, Parcel
+from surestep.sharding.boxes import Place
+from surestep.sharding.exchange import Parcel
+from surestep.sharding.ranks import Grid, Ranks
 from surestep.state.formats import BLOCK
 from surestep.state.layout import Layout
 from surestep.step.batches import Batch, batched
 from surestep.step.inputs import Request, Step
-from surestep.step.matrices import newton_schulz, waves
+from surestep.step.matrices import newton_schulz
+from surestep.step.matrices.shares import Share, Traffic, shares
 from surestep.step.matrices.waves import Item, Source
 from surestep.step.members import Member
 from surestep.step.passes import InPieces, Pass, in_pieces, updates
 from surestep.step.routes import scratch_dtype
 from surestep.step.staging import Piece
+from surestep.step.sums.families import unless_skipped, whole_values
+
+_DIRECTION, _MOMENT, _BETA = leaf("direction", ELEMENT), leaf("moment", ROW), leaf("beta", GROUP)
+_NORMUON = normuon(_DIRECTION, _MOMENT, _BETA)
 
 
-class _LocalPortion(NamedTuple):
-    source: int
-    box: Box
-    start: int
-    """How many of the shard's elements come before it."""
-    pieces: list[Box]
-
-
-class _Share(NamedTuple):
-    """This rank's view of a wave. It is the same at every step."""
-
-    parts: list[_LocalPortion]
-    gather: list[Hop]
-    stacks: list[list[tuple[Item, list[Box]]]]
-    """The matrices that this rank orthogonalises, each with its pieces."""
-    scatter: list[Hop]
-
-
-def _stacks(owned: dict[Item, list[Box]], limit: int) -> list[list[tuple[Item, list[Box]]]]:
-    by_kind: dict[waves.Kind, list[list[tuple[Item, list[Box]]]]] = defaultdict(lambda: [[]])
-    sizes: dict[waves.Kind, int] = defaultdict(int)
-    for item, pieces in owned.items():
-        if sizes[item.kind] and sizes[item.kind] + boxes.size(item.box) > limit:
-            by_kind[item.kind].append([])
-            sizes[item.kind] = 0
-        by_kind[item.kind][-1].append((item, pieces))
-        sizes[item.kind] += boxes.size(item.box)
-    return [stack for stacks in by_kind.values() for stack in stacks]
-
-
-def _share(
-    wave: waves.Wave, sources: tuple[Source, ...], sizes: Place, here: Place, limit: int
-) -> _Share:
-    parts, owned, gathers, scatters = [], {}, [], []
-    for part in wave.parts:
-        mine, shard = part.held[here], dict(sources[part.source].held)[here]
-        local: list[Box] = []
-        # A shorter shard has ended in an earlier part. An empty one still counts its steps.
-        if boxes.size(mine) or not part.number:
-            start = (mine[0].start - shard[0].start) * boxes.size(mine[1:])
-            parts.append(_LocalPortion(part.source, mine, start, local))
-        for item in part.items:
-            holders, owner = defaultdict(list), wave.owners[item]
-            for place, box in part.held.items():
-                if boxes.size(piece := boxes.overlap(box, item.box)):
-                    holders[piece].append(place)
-            for piece, places in holders.items():
-                nearest = min(places, key=lambda place: sum(map(int.__ne__, place, owner)))
-                gathers.append(((part.source, piece), nearest, owner))
-                scatters += [((part.source, piece), owner, place) for place in places]
-                local += [piece] * (here in places)
-            if owner == here:
-                owned[item] = list(holders)
-    # HSDP's first mesh dimension replicates. Crossing it last sends a replica only its own shard.
-    dims = list(reversed(range(len(sizes))))
-    hops = [exchange.hops_for(journeys, dims, sizes, here) for journeys in (gathers, scatters)]
-    return _Share(parts, hops[0], _stacks(owned, limit), hops[1])
-
-
-@lru_cache(maxsize=16)
-def _shares(
-    sources: tuple[Source, ...], sizes: Place, here: Place, itemsize: int, device: torch.device
-) -> list[_Share]:
-    limit = waves.capacity(sources, itemsize)
-    most = int(min(limit, newton_schulz.stack_limit(device)))
-    return [
-        _share(wave, sources, sizes, here, most) for wave in waves.sorted_into_waves(sources, limit)
-    ]
-
-
-def _source(request: Request) -> Source:
+def _source(request: Request, sizes: Place = ()) -> Source:
+    """`sizes` are those of a grid, whose last dimensions are those of the parameter's mesh."""
     rule, param = request.rule, request.param
     assert isinstance(rule, Muon)
     is_stack = rule.matrices == "stacked" and param.dim() > 2
     is_divisible = is_stack and Layout.of(param).order[0] == 0
-    return Source(rule, tuple(param.shape), tuple(boxes.held(param).items()), is_divisible)
+    held = boxes.held(param)
+    replicas = itertools.product(*map(range, sizes[: len(sizes) - len(next(iter(held)))]))
+    places = tuple((replica + at, box) for replica in replicas for at, box in held.items())
+    return Source(rule, tuple(param.shape), places, is_divisible)
 
 
-def _here(mesh: Any) -> Place:
-    return () if mesh is None else tuple(mesh.get_coordinate())
-
-
-def _takes_part(request: Request, has_gradient: bool) -> bool:
+def _takes_part(request: Request, has_gradient: bool, replicas: Ranks | None) -> bool:
     """Say whether a wave handles a parameter in this step.
 
-    A sharded one is exchanged even without a gradient here, since another rank may have one.
+    A shared one is exchanged even without a gradient here, since another rank may have one.
     """
     if not isinstance(request.rule, Muon):
         return False
     if (mesh := shards.mesh_of(request.param)) is None:
-        return has_gradient
+        return has_gradient or (replicas is not None and request.param.requires_grad)
     return mesh.get_coordinate() is not None and (has_gradient or request.param.requires_grad)
 
 
@@ -128,7 +67,7 @@ def _check(request: Request) -> None:
         problem = "is complex. Give it to AdamW"
     if not problem and (mesh := shards.mesh_of(param)) is not None:
         local = shards.local(param)
-        if boxes.shape_of(boxes.held(param)[_here(mesh)]) != local.shape:
+        if boxes.shape_of(boxes.held(param)[tuple(mesh.get_coordinate())]) != local.shape:
             problem = f"is sharded as {param.placements}, in sizes that are not torch.chunk's"
         elif rule.split_rows and boxes.is_interleaved(param, rule.row_dim % param.dim()):
             problem = "has its rows interleaved across ranks. Leave out split_rows"
@@ -142,19 +81,20 @@ class _LocalWave:
     """This rank's kernels and iterations in one wave."""
 
     def __init__(
-        self, share: _Share, requests: list[Request], members: list[Member | None]
+        self, share: Share, grid: Grid, requests: list[Request], members: list[Member | None]
     ) -> None:
-        self._share, self._mesh, self.size = share, shards.mesh_of(requests[0].param), 0
+        self._share, self._grid, self._members, self.size = share, grid, members, 0
         self._views: list[tuple[Layout, int]] = []
         """Each part's place in scratch."""
         pieces = {}
-        for index, box, start, _ in share.parts:
+        for index, box, shard, _ in share.directions.parts:
             order = Layout.of(shards.local(requests[index].param)).order
             self._views.append((Layout(boxes.shape_of(box), order), self.size))
             if (member := members[index]) is not None:
+                start = (box[0].start - shard[0].start) * boxes.size(box[1:])
                 pieces[member] = Piece(member, start, start + boxes.size(box), self.size)
             self.size += -(-boxes.size(box) // BLOCK) * BLOCK
-        self._has_gaps = len(pieces) < len(share.parts)
+        self._has_gaps = len(pieces) < len(share.directions.parts)
         self._before: list[InPieces] = []
         self._after: list[InPieces] = []
         for batch in batched(list(pieces)):
@@ -166,56 +106,91 @@ class _LocalWave:
             scratch.zero_()
         for each in self._before:
             each.run(step, scratch)
-        self.iterate(scratch)
+        homes = {}
+        for place, (index, box, shard, _) in enumerate(self._share.rows.parts):
+            if (member := self._members[index]) is not None:
+                moments = step.state[step.params[member.position]][ROW_MOMENT.key]
+                homes[place] = boxes.within(moments.view(boxes.shape_of(shard)), shard, box)
+        new = self.iterate(scratch, homes)
+        copy_all([*homes.values()], [unless_skipped(step, new[i], x) for i, x in homes.items()])
         for each in self._after:
             each.run(step, scratch)
 
-    def iterate(self, scratch: Tensor) -> None:
-        held: dict[Parcel, Tensor] = {}
-        for (index, box, _, pieces), (layout, offset) in zip(self._share.parts, self._views):
-            view = scratch.as_strided(layout.shape, layout.strides, offset)
-            held |= {(index, piece): boxes.within(view, box, piece) for piece in pieces}
-        exchange.run(self._share.gather, self._mesh, held, scratch)
-        for matrices in self._share.stacks:
-            _orthogonalise(matrices, held, scratch)
-        exchange.run(self._share.scatter, self._mesh, held, scratch)
+    def iterate(self, scratch: Tensor, moments: dict[int, Tensor]) -> list[Tensor]:
+        """Orthogonalise the directions. Return the new second moments of each part with rows."""
+        (directions, rows, stacks), grid = self._share, self._grid
+        wide = scratch.new_empty(0, dtype=torch.promote_types(scratch.dtype, torch.float32))
+        views = [scratch.as_strided(each.shape, each.strides, at) for each, at in self._views]
+        new = [wide.new_zeros(boxes.shape_of(part.box)) for part in rows.parts]
+        copy_all([new[place] for place in moments], list(moments.values()))
+        loads = _Load(directions, views, scratch), _Load(rows, new, wide)
+        for load in loads:
+            exchange.run(load.traffic.gather, grid, load.held, load.like)
+        for items in stacks:
+            _orthogonalise(items, *loads)
+        for load in loads:
+            exchange.run(load.traffic.scatter, grid, load.held, load.like)
+        return new
 
 
-def _views(stack: Tensor, matrices: list[tuple[Item, list[Box]]]) -> list[Tensor]:
-    """Return the view of each piece in a stack of its matrices."""
-    counts = [boxes.size(item.box) // stack[0].numel() for item, _ in matrices]
-    return [
-        boxes.within(whole, item.box, piece)
-        for (item, pieces), run in zip(matrices, stack.split(counts))
-        for whole in [run.view(boxes.shape_of(item.box))]
-        for piece in pieces
-    ]
+class _Load:
+    """The pieces of one kind of values that are on this rank."""
+
+    def __init__(self, traffic: Traffic, parts: list[Tensor], like: Tensor) -> None:
+        self.traffic, self.like = traffic, like
+        self.held: dict[Parcel, Tensor] = {
+            (index, piece): boxes.within(tensor, box, piece)
+            for (index, box, _, pieces), tensor in zip(traffic.parts, parts)
+            for piece in pieces
+        }
+
+    @contextmanager
+    def joined(self, items: list[Item]) -> Iterator[Tensor]:
+        """Yield these items' values as one flat tensor, and then put them back in their pieces."""
+        owned = [self.traffic.owned[item] for item in items]
+        homes = [self.held[i.source, p] for i, (_, pieces) in zip(items, owned) for p in pieces]
+        if len(homes) == 1 and homes[0].is_contiguous():
+            yield homes[0].view(-1)
+            return
+        flat = self.like.new_empty(sum(map(Tensor.numel, homes)))
+        views = [
+            boxes.within(run.view(boxes.shape_of(box)), box, piece)
+            for (box, pieces), run in zip(owned, flat.split([boxes.size(b) for b, _ in owned]))
+            for piece in pieces
+        ]
+        copy_all(views, homes)
+        yield flat
+        copy_all(homes, views)
 
 
-def _orthogonalise(
-    matrices: list[tuple[Item, list[Box]]], held: dict[Parcel, Tensor], like: Tensor
-) -> None:
-    rows, columns, iteration, factor = matrices[0][0].kind
-    homes = [held[item.source, piece] for item, pieces in matrices for piece in pieces]
-    if len(homes) == 1 and homes[0].is_contiguous():
-        newton_schulz.orthogonalise(homes[0].view(-1, rows, columns), iteration, factor)
-        return
-    stack = like.new_empty(sum(map(Tensor.numel, homes))).view(-1, rows, columns)
-    views = _views(stack, matrices)
-    copy_all(views, homes)
-    newton_schulz.orthogonalise(stack, iteration, factor)
-    copy_all(homes, views)
+def _orthogonalise(items: list[Item], directions: _Load, moments: _Load) -> None:
+    rows, columns, iteration, factor, normuon = items[0].kind
+    with directions.joined(items) as flat:
+        stack = flat.view(-1, rows, columns)
+        newton_schulz.orthogonalise(stack, iteration, 1.0 if normuon else factor)
+        if normuon:
+            beta, is_transposed = normuon
+            stack = stack.mT if is_transposed else stack
+            with moments.joined(items) as kept:
+                v = kept.view(len(stack), -1, 1)
+                inputs = {_DIRECTION: stack.to(v.dtype), _MOMENT: v, _BETA: v.new_full((), beta)}
+                factors, new = whole_values(_NORMUON, inputs, stack.shape, v)
+                v.copy_(new)
+            stack.mul_(factors * factor)
 
 
 class Waves(Pass):
     """The parameters of one mesh, device and dtype. The member is None for one with no gradient."""
 
-    def __init__(self, requests: list[Request], members: list[Member | None]) -> None:
-        self._mesh, self._device, self._dtype = mesh, device, dtype = _family(requests[0])
-        sizes = () if mesh is None else tuple(mesh.shape)
-        shares = _shares(tuple(map(_source, requests)), sizes, _here(mesh), dtype.itemsize, device)
+    def __init__(
+        self, requests: list[Request], members: list[Member | None], replicas: Ranks | None
+    ) -> None:
+        mesh, self._device, self._dtype = _family(requests[0])
+        self._grid = grid = Grid.of(mesh, replicas, self._device)
+        sources = tuple(_source(request, grid.sizes) for request in requests)
+        found = shares(sources, grid.sizes, grid.here, self._dtype.itemsize, self._device)
         self.members = list(filter(None, members))
-        self.waves = [_LocalWave(share, requests, members) for share in shares]
+        self.waves = [_LocalWave(share, grid, requests, members) for share in found]
         self._size = max(wave.size for wave in self.waves)
 
     def run(self, step: Step) -> None:
@@ -226,8 +201,8 @@ class Waves(Pass):
             wave.run(step, scratch)
 
     def stand_by(self, step: Step) -> None:
-        for wave in self.waves if self._mesh is not None else ():
-            wave.iterate(torch.zeros(wave.size, dtype=self._dtype, device=self._device))
+        for wave in self.waves if self._grid.groups else ():
+            wave.iterate(torch.zeros(wave.size, dtype=self._dtype, device=self._device), {})
 
 
 def _family(request: Request) -> tuple[Any, torch.device, torch.dtype]:
@@ -240,10 +215,10 @@ def in_waves(batches: list[Batch], step: Step) -> list[Pass]:
     active = {member.position: member for batch in batches for member in batch.active(step)}
     families: dict[Any, tuple[list[Request], list[Member | None]]] = defaultdict(lambda: ([], []))
     for position, request in enumerate(step.requests([True] * len(step.params))):
-        if _takes_part(request, position in active):
+        if _takes_part(request, position in active, step.replicas):
             _check(request)
             requests, members = families[_family(request)]
             requests.append(request)
             members.append(active.get(position))
     others = updates([batch for batch in batches if len(batch.routes) == 1], step)
-    return [*(Waves(*family) for family in families.values()), *others]
+    return [*(Waves(*family, step.replicas) for family in families.values()), *others]

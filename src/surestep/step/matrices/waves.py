@@ -17,6 +17,8 @@ from surestep.state.formats import BLOCK
 
 WAVE_BYTES = 2**25
 """A rank's share of a wave's directions. All its scratch is under 8 times that."""
+_MOST_COPIES = 8
+"""Each replica holds a whole wave. So that all have work, it grows with them, up to this."""
 
 
 class Source(NamedTuple):
@@ -36,6 +38,8 @@ class Kind(NamedTuple):
     columns: int
     iteration: Iteration
     factor: float
+    normuon: tuple[float, bool] | tuple[()]
+    """If that is on: its beta, and whether the matrices are stored transposed."""
 
 
 class Item(NamedTuple):
@@ -69,7 +73,9 @@ class Wave:
 def _kind(rule: Muon, shape: tuple[int, ...]) -> Kind:
     rows, columns = shape[-2:] if rule.matrices == "stacked" else (shape[0], math.prod(shape[1:]))
     sides = (columns, rows) if rule.matrices == "transposed" else (rows, columns)
-    return Kind(rows, columns, rule.iteration, LR_FACTORS[rule.adjust_lr_fn](*sides))
+    beta = rule.normuon_beta
+    normuon = () if beta is None else (beta, rule.matrices == "transposed")
+    return Kind(rows, columns, rule.iteration, LR_FACTORS[rule.adjust_lr_fn](*sides), normuon)
 
 
 def _items(index: int, source: Source, held: dict[Place, Box]) -> list[Item]:
@@ -141,19 +147,23 @@ class _Loads:
             new.owned[owner] += boxes.size(item.box)
         return new, owners
 
-    def largest(self) -> int:
-        return max([0, *self.held.values(), *self.owned.values()])
+    def largest(self, copies: int) -> float:
+        return max([0, *(size / copies for size in self.held.values()), *self.owned.values()])
 
 
 def sorted_into_waves(sources: tuple[Source, ...], limit: int) -> list[Wave]:
     """Return the waves of parameters on one mesh. The costliest come first, and like with like."""
     cut = [_parts(index, source, limit) for index, source in enumerate(sources)]
     cut.sort(key=lambda parts: [(-item.cost, item.kind) for item in parts[0].items[:1]])
+    counts = (
+        max(Counter(b for _, b in s.held if boxes.size(b)).values(), default=1) for s in sources
+    )
+    copies = min(max(counts), _MOST_COPIES)
     result, loads = [Wave()], _Loads(Counter())
     for part in chain.from_iterable(cut):
         fuller, owners = loads.with_part(part)
         # A parameter's last part advances its counter, so its parts cannot share a launch.
-        if result[-1].parts and (part.number or fuller.largest() > limit):
+        if result[-1].parts and (part.number or fuller.largest(copies) > limit):
             result.append(Wave())
             fuller, owners = _Loads(loads.totals).with_part(part)
         loads = fuller

@@ -51,6 +51,20 @@ def evaluate(
     return values
 
 
+def whole_values(
+    roots: Sequence[Expr], inputs: dict[Expr, Tensor], shape: Sequence[int], like: Tensor
+) -> list[Tensor]:
+    """Return values for a stack of matrices that is all in one place. Sums are torch ops."""
+    known = dict(inputs)
+    for x in nodes(roots):
+        if x.op == "count":
+            known[x] = like.new_full((), count(shape, x.detail))
+        elif x.op == "sum":
+            [terms] = evaluate(x.args, known, inputs.__getitem__, like)
+            known[x] = terms.sum([d - 4 for axis, d in _DIMS.items() if axis in x.detail], True)
+    return evaluate(roots, known, inputs.__getitem__, like)
+
+
 def unless_skipped(step: Step, new: Tensor, old: Tensor) -> Tensor:
     scale = step.hyper.remote.get((0, GRAD_SCALE))
     return new if scale is None else torch.where(scale.isnan().to(old.device), old, new)
