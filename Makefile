@@ -86,8 +86,9 @@ DEVICE := cuda
 REPORT := gpu-report.json
 # Most important first.
 GPU_TESTS := tests/backends/test_agreement.py tests/backends/triton/test_gpu.py \
-	tests/backward tests/distributed/test_gpu.py tests/rules tests/step \
-	tests/backends/test_portable_cost.py tests/optimizers tests/checkpoint tests/state tests/groups
+	tests/backward tests/state/test_offload.py tests/distributed/test_gpu.py tests/rules tests/step \
+	tests/backends/test_portable_cost.py tests/optimizers tests/checkpoint tests/state tests/groups \
+	tests/tools
 CHOSEN_cuda := gpu or cuda
 CHOSEN_cpu := triton-cpu and adam32 and schedule
 # Compiling kernels is most of the tests' time, so they run on several processes where they can.

@@ -11,6 +11,7 @@ from functools import partial
 import torch
 
 from benchmarks import results
+from surestep import EMA
 from surestep.cli import timing
 from surestep.cli.contenders import BASELINE, Contender, adamw
 from surestep.cli.workloads import WORKLOADS, Workload
@@ -67,9 +68,29 @@ def checkpoints() -> Rows:
             )
 
 
+def averages() -> Rows:
+    from diffusers.training_utils import EMAModel
+
+    for dtype, name in ((FP32, "fp32"), (BF16, "bf16")):
+        params = WORKLOADS["distilgpt2"].parameters(dtype, CPU)
+        kinds = {
+            "ours": EMA(params),
+            "loop": EMAModel(params),
+            "foreach": EMAModel(params, foreach=True),
+        }
+        steps = {key: partial(each.step, params) for key, each in kinds.items()}
+        [step() for step in steps.values()]
+        ours, *theirs = timing.interleave(steps, 15, CPU).values()
+        ratio = max(timing.ratio(ours, each) for each in theirs)
+        yield (
+            f"`EMA.step` on distilgpt2 in {name}, over the faster mode of diffusers' `EMAModel`",
+            ratio,
+        )
+
+
 def main() -> None:
     rows = {}
-    for measure in (many_optimizers, first_step, checkpoints):
+    for measure in (many_optimizers, first_step, averages, checkpoints):
         for label, figure in measure():
             rows[label] = round(figure, 2)
             print(f"{label}: {figure:.2f}", flush=True)

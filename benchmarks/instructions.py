@@ -10,22 +10,26 @@ import argparse
 import heapq
 import re
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import torch
 import triton
 import triton.language as tl
 
+import surestep
 from benchmarks import no_gpu
 from surestep.backends.contract import Variant
 from surestep.backends.triton import elementwise, micro_adam
 from surestep.rules.adam import Adam
+from surestep.rules.average import Average
 from surestep.rules.declarations import ElementwiseRule
 from surestep.rules.lion import Lion
 from surestep.rules.micro_adam import MicroAdam
 from surestep.rules.sgd import SGD
-from surestep.state.formats import MIN_QUANTISED, micro_format, slot_format
+from surestep.state.formats import CODED, MIN_QUANTISED, micro_format, slot_format
 from surestep.state.layout import Layout
+from surestep.step.gradients import adding
 from surestep.step.routes import routes
 
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -67,6 +71,16 @@ ROWS = {
     **{f"{a}-{b}": _elementwise(r, *f) for a, r in _RULES.items() for b, f in _FORMATS.items()},
     "micro-fp32": _micro(FP32),
     "micro-bf16": _micro(BF16),
+    "adamw-bf16-8-coded-grad": replace(_elementwise(_RULES["adamw"], BF16, 8), grad_dtype=CODED),
+    "accumulate-bf16": adding(BF16),
+    "ema-bf16": Variant(
+        Average(), slot_format((), BF16, 0, None, "compensated"), BF16, BF16, False
+    ),
+    # The kernels that write. Those of sums have loops.
+    **{
+        f"{kind.__name__.lower()}-bf16": variants_of(kind, BF16)[-1]
+        for kind in (surestep.Prodigy, surestep.Adafactor, surestep.AdamWScheduleFree)
+    },
 }
 
 

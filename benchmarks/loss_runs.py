@@ -190,7 +190,7 @@ TASKS = {
         evaluations=3,
         validation_batches=16,
         lrs={REFERENCE: 1e-4, LION: 3e-5, SGD: 3e-3, MUON: 3e-4}
-        | {PRODIGY: 1, ADAFACTOR: 1e-4, SCHEDULE_FREE: 3e-4},
+        | {PRODIGY: 1, ADAFACTOR: 1e-4, SCHEDULE_FREE: 1e-4},
         sweeps={
             REFERENCE: (3e-5, 1e-4, 3e-4),
             LION: (1e-5, 3e-5),

@@ -174,7 +174,7 @@ TABLES = {
         *(headline, adam_steps, lion_and_sgd_steps, muon_steps, replacement_steps, whole_steps),
         *(workloads, floors, host, scale, memory),
         *(loss_tables.adam_loss, loss_tables.other_loss, loss_tables.reference_loss),
-        *(loss_tables.sweeps, loss_tables.close_lrs),
+        *(loss_tables.sweeps, loss_tables.close_lrs, loss_tables.muon_options),
     )
 }
 

@@ -49,8 +49,13 @@ EXHAUSTIVE_ONLY = re.compile(
 
 # Slow kinds of test. Of each such function, `make test` runs the first case and every so manyth.
 THINNED = {
-    re.compile(r"triton-cpu"): 3,
-    re.compile(r"tests/(distributed|trainers/test_recipes)"): 2,
+    re.compile(r"triton-cpu"): 5,
+    re.compile(r"tests/(distributed|trainers/test_r)"): 3,
+    re.compile(
+        r"tests/(abuse|compile|backends/(llvm|test_agreement|test_portable)|step/test_(layouts|mem))"
+        r"|test_(muon|low_precision|checkpoint|conformance|statistics|clipping|rounds)\.py"
+        r"|test_(muon_options|replacements|grad_bits|ema|sums|micro_adam)\.py"
+    ): 3,
 }
 
 

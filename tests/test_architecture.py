@@ -48,12 +48,12 @@ def test_outside_the_backends_no_two_classes_share_a_name():
 
 
 @pytest.mark.parametrize(
-    "name", [n for n in surestep.__all__ if n[0].isupper() and n != "FallbackWarning"]
+    "name", [n for n in surestep.__all__ if n[0].isupper() and n not in ("EMA", "FallbackWarning")]
 )
 def test_signatures_show_the_shared_keywords_and_others_are_refused(name):
     kind = getattr(surestep, name)
     found = {p.name: p.default for p in inspect.signature(kind).parameters.values()}
     assert SHARED.items() <= found.items()
-    assert ("state_bits" in found) == (name != "MicroAdam")
+    assert ("state_bits" in found) == ("grad_bits" in found) == (name != "MicroAdam")
     with pytest.raises(TypeError, match=f"{name}.* unexpected keyword argument 'guests'"):
         kind([torch.nn.Parameter(torch.ones(2, 2))], guests=())

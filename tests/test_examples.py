@@ -63,11 +63,9 @@ def test_the_checkpoint_example_hands_8_bit_state_to_torch(tmp_path, monkeypatch
     assert steps_of(names["optimizer"]) == {2}
 
 
-def test_the_averaging_example_keeps_fp32_copies_of_bf16_weights():
-    [code] = code_in("docs/formats.md", "average")
-    model = torch.nn.Linear(4, 4, dtype=torch.bfloat16)
-    exec(code, names := {"torch": torch, "model": model})
-    torch.testing.assert_close(names["average"]["weight"], model.weight.detach().float())
+def test_the_memory_pages_examples_train_and_average():
+    exec("\n".join(code_in("docs/memory.md")), names := {})
+    assert (steps_of(names["optimizer"]), names["ema"].optimization_step) == ({1}, 1)
 
 
 def test_the_state_example_resets_a_row():

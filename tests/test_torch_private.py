@@ -26,6 +26,15 @@ def test_the_guard_tells_every_difference_but_the_address():
     assert [matches(other) for other in others] == [False] * len(others)
 
 
+def test_a_storage_can_be_made_on_memory_that_it_does_not_own():
+    owner = torch.arange(4, dtype=torch.uint8)
+    storage = private.storage_at(owner.data_ptr() + 1, owner.device, 2)
+    storage.mark = 1
+    view = owner.new_empty(0).set_(storage)
+    del storage
+    assert (view.tolist(), view.untyped_storage().mark) == ([1, 2], 1)
+
+
 def test_the_foreach_copy_reaches_every_tensor():
     targets = [torch.zeros(2), torch.zeros(2, 2).t()]
     private.copy_all(targets, [torch.ones(2), torch.ones(2, 2)])
@@ -97,6 +106,7 @@ def test_a_disabled_function_is_told_from_others():
     assert list(map(private.is_hidden_from_dynamo, functions)) == [True, False]
 
 
+@needs_torch("2.6")
 def test_data_parallel_looks_its_copying_method_up_on_the_instance():
     module, replica = torch.nn.ReLU(), torch.nn.ReLU()
     assert getattr(module, private.REPLICATE)() is not module

@@ -31,8 +31,10 @@ SECTIONS = {
     "host": (steps.host, 30),
     "in_backward": (steps.in_backward, 25),
     "muon": (steps.muon, 45),
-    "peers": (steps.peers, 55),
-    "sweep": (steps.sweep, 75),
+    "less_memory": (steps.less_memory, 30),
+    "sums": (steps.sums, 25),
+    "peers": (steps.peers, 35),
+    "sweep": (steps.sweep, 40),
 }
 """Most important first, each with its seconds. What one does not use goes to the next."""
 

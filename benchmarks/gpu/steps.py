@@ -121,6 +121,55 @@ def ours(device: torch.device) -> Iterator[Case]:
     return _cases(_device_times, entrants, _large(device), device)
 
 
+def _training_times(
+    contender: Contender, workload: Workload, dtype: torch.dtype, device: torch.device
+) -> Row:
+    """Time two backward passes that cost next to nothing and a step, with and without an option."""
+
+    def iteration(each: Contender) -> Callable[[], None]:
+        params = workload.parameters(dtype, device)
+        optimizer, grads = _warm(each, workload, params), [param.grad for param in params]
+
+        def run() -> None:
+            optimizer.zero_grad()
+            for _ in range(2):
+                torch.autograd.backward(params, grads)
+            optimizer.step()
+
+        run()
+        return run
+
+    functions = {"with": iteration(contender), "without": iteration(contenders.adamw(8))}
+    own, usual = timing.interleave(functions, _rounds(device), device).values()
+    return {"ms": _milliseconds(own), "over_without": round(timing.ratio(own, usual), 3)}
+
+
+def _average_times(workload: Workload, device: torch.device, offload_state: bool) -> Row:
+    params = workload.parameters(BF16, device)
+    ema, (copy, _) = surestep.EMA(params, offload_state=offload_state), floor.streaming_loop(params)
+    ema.step(params)
+    functions = {"step": partial(ema.step, params), "copy": copy}
+    own, copies = timing.interleave(functions, _rounds(device), device).values()
+    return {"step_ms": _milliseconds(own), "over_a_copy": round(timing.ratio(own, copies), 3)}
+
+
+def less_memory(device: torch.device) -> Iterator[Case]:
+    workload, usual = _large(device), contenders.adamw(8)
+    entrants = [
+        (replace(usual, name=f"{usual.name}, {key}", options=usual.options | {key: value}), BF16)
+        for key, value in (("grad_bits", 8), ("offload_state", True))
+    ]
+    yield from _cases(_training_times, entrants, workload, device)
+    for is_offloaded in (False, True):
+        labels = {"optimizer": "EMA" + ", offload_state" * is_offloaded, "weights": "bfloat16"}
+        yield labels, partial(_average_times, workload, device, is_offloaded)
+
+
+def sums(device: torch.device) -> Iterator[Case]:
+    entrants = [(contenders.replacement(name), BF16) for name in contenders.REPLACED]
+    return _cases(_device_times, entrants, _large(device), device)
+
+
 def peers(device: torch.device) -> Iterator[Case]:
     # DeepSpeed's optimizer is for the CPU. torchao compiles for each shape, so it comes last.
     left_out = ("deepspeed", "torchao" if is_rehearsal(device) else None)

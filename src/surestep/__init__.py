@@ -15,12 +15,14 @@ from surestep.optimizers.muon_adamw import MuonAdamW
 from surestep.optimizers.prodigy import Prodigy
 from surestep.optimizers.schedule_free import AdamWScheduleFree
 from surestep.optimizers.sgd import SGD
+from surestep.tools.ema import EMA
 from surestep.tools.export import fp32_state_dict
 from surestep.tools.report import describe
 from surestep.tools.trainer import for_trainer, use
 
 __version__ = "0.3.0.dev0"
 __all__ = [
+    "EMA",
     "SGD",
     "Adafactor",
     "Adam",

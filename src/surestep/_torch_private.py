@@ -77,7 +77,15 @@ class DispatchOnly(Tensor):
 
 
 _META = torch.device("meta")
-_forbid_data_pointer = getattr(torch._C, "_set_throw_on_mutable_data_ptr", bool)  # From torch 2.4.
+
+
+def _forbid_storage(tensor: Tensor) -> None:
+    """For torch 2.3, which has this call only in builds with CUDA."""
+    if forbid := getattr(torch._C, "_set_storage_access_error_msg", None):
+        forbid(tensor, "Cannot access data pointer of a tensor that has no memory. Use a clone().")
+
+
+_forbid_data_pointer = getattr(torch._C, "_set_throw_on_mutable_data_ptr", _forbid_storage)
 
 
 def new_wrapper(
@@ -106,6 +114,37 @@ def map_tensors(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, list | tuple):
         return [map_tensors(item, kind, change) for item in value]
     return change(value) if isinstance(value, kind) else value
+
+
+_FOREACH: dict[str, Any] = {
+    "_foreach_norm": torch.linalg.vector_norm,
+    "_foreach_powsum": lambda *args, **kwargs: torch.ops.aten.linalg__powsum(*args, **kwargs),
+    "_foreach_mul_": Tensor.mul_,
+    "_foreach_zero_": Tensor.zero_,
+}
+
+
+def one_by_one(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run clipping's or `zero_grad`'s op on each tensor of its list, which may mix kinds."""
+    if name not in _FOREACH or any(isinstance(arg, list | tuple) for arg in args[1:]):
+        return NotImplemented
+    results = [_FOREACH[name](each, *args[1:], **kwargs) for each in args[0]]
+    return None if name.endswith("_") else results
+
+
+def l2_power(name: str, tensor: Tensor, args: Sequence[Any]) -> int | None:
+    """If an op gives the L2 norm of the whole tensor, or its square, return 1 or 2."""
+    if (power := {"linalg_vector_norm": 1, "linalg__powsum": 2}.get(name)) is None:
+        return None
+    defaults: list[Any] = [2, None, False]
+    order, dims, keeps_dims = [*args, *defaults[len(args) :]][:3]
+    is_whole = not keeps_dims and len(dims or tensor.shape) == tensor.dim()
+    return power if order == 2 and is_whole else None
+
+
+def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
+    """Return a storage that does not own its memory. Public ways choose the device for it."""
+    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)  # type: ignore[return-value]
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -137,6 +176,23 @@ def backward_pass() -> int | None:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call this when the running backward pass ends. If that fails, it is dropped uncalled."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def identity(tensor: Tensor) -> tuple[int, int]:
+    """Tell tensors apart without holding them. `swap_tensors` keeps the id, and drops the hooks."""
+    return id(tensor), tensor._cdata
+
+
+def on_gradient(param: Tensor, hook: Callable[[Tensor], None]) -> Any:
+    """Register a post-accumulate hook. After `swap_tensors`, the public call alone does nothing."""
+    handle = param.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+    param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
+    return handle
+
+
+def note_step(optimizer: Any) -> None:
+    """Tell torch's schedulers, old and new, that a step was taken. They watch only `step()`."""
+    optimizer._opt_called, optimizer._step_count = True, getattr(optimizer, "_step_count", 0) or 1
 
 
 def version(tensor: Tensor) -> int:

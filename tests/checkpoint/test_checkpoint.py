@@ -5,6 +5,7 @@ import torch
 from torch.nn import Parameter
 
 import surestep
+from surestep.rules.declarations import Code
 from tests.support import (
     BF16,
     ELEMENTWISE_SETUPS,
@@ -26,12 +27,19 @@ from tests.support import (
 )
 
 
+def local_values(optimizer):
+    return [{key: x.clone() for key, x in entry.items()} for entry in optimizer.state.values()]
+
+
 def assert_resumes(build, params):
     unbroken = build(params)
     train(unbroken, steps=2)
     resumed = build(clones(params))
     resumed.load_state_dict(through_a_file(unbroken.state_dict()))
-    assert_identical(snapshot(resumed), snapshot(unbroken))
+    is_fine = getattr(unbroken.state[params[0]].get("momentum_buffer"), "encoding", None)
+    # That code has two forms of a block's values, and a load takes the one with the lower scale.
+    view = local_values if is_fine and is_fine.code == Code.FINE else snapshot
+    assert_identical(view(resumed), view(unbroken))
     train(unbroken, resumed, steps=2, start=2)
     assert_identical(snapshot(resumed), snapshot(unbroken))
 

@@ -138,8 +138,8 @@ def test_a_newer_version_is_refused(setup):
     optimizer = compact(setup).build(setup.params())
     train(optimizer)
     saved = optimizer.state_dict()
-    saved["param_groups"][0]["compact_version"] = 2
-    with refused(optimizer, ValueError, "version 2.*Upgrade surestep"):
+    saved["param_groups"][0]["compact_version"] = 3
+    with refused(optimizer, ValueError, "version 3.*Upgrade surestep"):
         optimizer.load_state_dict(saved)
 
 

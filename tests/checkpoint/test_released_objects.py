@@ -43,3 +43,12 @@ def test_a_compiled_model_runs_compiled(release):
     torch.testing.assert_close(record["model"](TOKENS), record["output"])
     report = surestep.describe_blocks(record["model"])
     assert (list(report.blocks), report.not_called) == (["1", "2"], [])
+
+
+def test_an_average_has_its_residuals_and_goes_on(release):
+    if release == "0.2.0":
+        pytest.skip("it had no EMA")
+    record = stored(release, "average")
+    assert_identical(record["ema"].state_dict(), record["state"])
+    record["ema"].step(record["model"])
+    assert record["ema"].optimization_step == 4

@@ -62,10 +62,19 @@ def compiled():
     return {"model": model, "output": model(TOKENS).detach()}
 
 
+def average():
+    model = language_model().bfloat16()
+    ema = surestep.EMA(model, decay=0.9)
+    for _ in range(3):
+        model[1][0].weight.data *= 1.01
+        ema.step(model)
+    return {"model": model, "ema": ema, "state": copy.deepcopy(ema.state_dict())}
+
+
 if __name__ == "__main__":
     folder = FOLDER / surestep.__version__
     folder.mkdir(parents=True, exist_ok=True)
-    for make in (muon_adamw, in_backward, compiled):
+    for make in (muon_adamw, in_backward, compiled, average):
         if not (path := folder / f"{make.__name__}.pickle").exists():
             path.write_bytes(pickle.dumps(make()))
             print("Wrote", path.name)

@@ -81,7 +81,7 @@ def test_the_arguments_are_in_the_originals_order():
     assert list(inspect.signature(surestep.MicroAdam).parameters) == [
         *("params", "m", "lr", "quant_block_size", "k_init", "alpha", "betas", "weight_decay"),
         *("eps", "weight_rounding", "seed", "backend", "max_grad_norm", "grad_norm_group"),
-        "compact_checkpoints",
+        *("compact_checkpoints", "offload_state"),
     ]
 
 

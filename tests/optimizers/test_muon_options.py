@@ -83,7 +83,9 @@ def test_polar_express_is_stable_in_16_bits(dtype, steps, shape, monkeypatch):
 
 def test_normuon_leaves_a_zero_matrix_zero_and_a_skipped_step_leaves_no_trace(fast_target):
     weight = nn.Parameter(torch.zeros(3, 4, device=fast_target.device))
-    optimizer = surestep.Muon([weight], max_grad_norm=1, backend=fast_target.backend, **TODAYS)
+    optimizer = surestep.Muon(
+        [weight], eps=0, max_grad_norm=1, backend=fast_target.backend, **TODAYS
+    )
     weight.grad = torch.zeros_like(weight)
     optimizer.step()
     assert not weight.any()

@@ -36,7 +36,7 @@ def runs(target, shapes, make=EverySum, **options):
 def test_every_sum_is_right_on_every_shape(target, shapes):
     ours, plain = runs(target, SHAPES[shapes])
     torch.testing.assert_close(ours.weights(), plain.weights(), rtol=1e-5, atol=1e-6)
-    assert ours.optimizer.param_groups[0]["energy"] == pytest.approx(
+    assert float(ours.optimizer.param_groups[0]["energy"]) == pytest.approx(
         plain.optimizer.param_groups[0]["energy"]
     )
 

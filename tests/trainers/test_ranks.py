@@ -189,6 +189,7 @@ def zero_refuses(stage):
     in_backward = "surestep.step_in_backward({})\n"
     cases = [
         (("state_bits=8", "max_grad_norm=1.0"), "set gradient_clipping"),
+        (("state_bits=8", "grad_bits=8"), "grad_bits cannot be used under DeepSpeed"),
         (("surestep.AdamW(groups", "surestep.MuonAdamW(model"), "ZeRO, which flattens"),
         (("scheduler = ", in_backward.format("optimizer") + "scheduler = "), "under DeepSpeed"),
         (("done = 0", in_backward.format("engine") + "done = 0"), "under DeepSpeed"),

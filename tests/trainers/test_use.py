@@ -110,6 +110,19 @@ def test_optim_args_and_embedding_bits_reach_the_optimizer(optimizer):
     assert (trainer.args.optim, trainer.create_optimizer()) == ("sgd", built)
 
 
+def test_8_bit_gradients_are_accumulated_clipped_and_logged_in_the_trainer():
+    how = {"gradient_accumulation_steps": 2, "logging_steps": 1, "max_grad_norm": 0.1}
+    plain = surestep.use(plain_trainer(**how))
+    unbroken, resumed = (surestep.use(plain_trainer(**how, optim_args="grad_bits=8")) for _ in "ab")
+    plain.train(), unbroken.train()
+    resumed.train(resume_from_checkpoint="run/checkpoint-2")
+    assert_identical(resumed.model.state_dict(), unbroken.model.state_dict())
+    for key in ("loss", "grad_norm"):
+        ours, theirs = ([e[key] for e in t.state.log_history[:4]] for t in (unbroken, plain))
+        assert ours != theirs
+        assert ours == pytest.approx(theirs, rel=0.02)
+
+
 def test_a_subclass_keeps_the_groups_that_it_builds():
     class Own(pytest.importorskip("transformers").Trainer):
         def create_optimizer(self):

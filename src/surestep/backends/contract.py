@@ -16,13 +16,21 @@ from surestep.rules import tracing
 from surestep.rules.declarations import GRAD_SCALE, ElementwiseRule, Rule
 from surestep.rules.expressions import Expr, nodes
 from surestep.rules.tracing import Program, trace
-from surestep.state.formats import RESIDUAL, Buffer, Format, SlotFormat
+from surestep.state.formats import (
+    CODED,
+    GRAD_CODES,
+    GRAD_UNITS,
+    RESIDUAL,
+    Buffer,
+    Format,
+    SlotFormat,
+)
 from surestep.state.noise import LANE_STRIDE
 
 Addresses = NDArray[np.int64]
-"""One row for each span: the weight, the gradient, the step counter, then the format's buffers."""
+"""A row for each span: the weight, the gradient and any scales of it, the counter, the buffers."""
 
-WEIGHT, GRAD, STEP, FIRST_BUFFER = range(4)
+WEIGHT, GRAD, UNITS, STEP, FIRST_BUFFER = range(5)
 NO_GRADIENT = -1
 """In place of a gradient's address. A kernel then touches nothing of that span, nor its counter."""
 
@@ -35,6 +43,7 @@ class Variant:
     format: Format
     weight_dtype: torch.dtype
     grad_dtype: torch.dtype
+    """Or CODED."""
     stochastic: bool
     """Whether 16-bit weights without a residual are rounded stochastically, not to nearest."""
 
@@ -67,13 +76,12 @@ class Variant:
 
     @cached_property
     def noise_inputs(self) -> list[Expr]:
-        """The arguments of `noise.salts`. A weight that is scratch stays out."""
+        """The arguments of `noise.salts`. The weight is one if it is rounded itself."""
         assert isinstance(self.format, SlotFormat)
-        has_noise = self.stochastic or self.format.compensated or self.format.bits <= 16
-        if self.only_copies or self.rule.side.sums or not has_noise:
+        rounds_weight = self.stochastic or self.format.compensated
+        if self.only_copies or self.rule.side.sums or not (rounds_weight or self.format.bits <= 16):
             return []
-        reads_weight = tracing.WEIGHT in nodes([self.program.weight])
-        return [tracing.GRADIENT, tracing.WEIGHT] if reads_weight else [tracing.GRADIENT]
+        return [tracing.GRADIENT, tracing.WEIGHT] if rounds_weight else [tracing.GRADIENT]
 
     @property
     def has_side(self) -> bool:
@@ -93,6 +101,8 @@ class Variant:
             GRAD: Buffer("grad", self.grad_dtype, self.format.block),
             **dict(enumerate(self.format.buffers, FIRST_BUFFER)),
         }
+        if self.grad_dtype == CODED:
+            streams |= {GRAD: GRAD_CODES, UNITS: GRAD_UNITS}
         if not self.rule.side.sums:
             return streams
         keys = self._keys(nodes(self.program.terms))

@@ -19,8 +19,10 @@ from surestep.backends.contract import (
 )
 from surestep.backends.devices import widest_float
 from surestep.rules.copying import Decode, Encode
-from surestep.rules.declarations import Side
+from surestep.rules.declarations import Code, Side
 from surestep.rules.expressions import COLUMN, ROW
+from surestep.state.codecs import CODECS
+from surestep.state.formats import BLOCK, CODED, GRAD_UNITS
 
 FAILED = "disagrees with the portable backend"
 
@@ -131,6 +133,10 @@ def _probe(variant: Variant, wide: torch.dtype = torch.float64) -> dict[str, Ten
         random = torch.empty(2, length, dtype=torch.float32, device="cpu")
         weight, grad = random.normal_(generator=generator)
         for key, values in (("weight", comparison.probe_weights(weight)), ("grad", grad)):
+            if key == "grad" and variant.grad_dtype == CODED:
+                rows = torch.nn.functional.pad(values, (0, -length % BLOCK)).view(-1, BLOCK)
+                values, units = (x.view(-1) for x in CODECS[8, Code.ROOT].encode(rows, None))
+                tensors.get(GRAD_UNITS.key, units).copy_(units)
             tensors.get(key, values).copy_(values)
     return tensors
 

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from surestep._torch_private import after_backward, backward_pass, hidden_from_dynamo
 from surestep.backward import spent
 from surestep.backward.rounds import Round
-from surestep.core import hazards
+from surestep.core import gradients, hazards
 from surestep.core.optimizer import FusedOptimizer
 from surestep.groups.names import all_params
 from surestep.step import interrupts
@@ -225,6 +225,8 @@ def _check(optimizer: FusedOptimizer) -> None:
         )
     if optimizer.max_grad_norm is not None:
         raise ValueError(hazards.CLIPPING)
+    if optimizer._narrowing.hooked:
+        raise ValueError(gradients.IN_BACKWARD)
     if optimizer._in_backward or hazards.hooks_on(params):
         raise ValueError(
             "step_in_backward is already on for some of these parameters, by this optimizer or "

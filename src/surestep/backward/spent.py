@@ -16,8 +16,10 @@ from surestep._torch_private import (
     backward_pass,
     clipping_limit,
     hidden_from_dynamo,
+    l2_power,
     map_tensors,
     new_wrapper,
+    one_by_one,
 )
 from surestep.sharding import shards
 
@@ -121,9 +123,8 @@ class SpentGradient(DispatchOnly):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        if name in _FOREACH:  # A list may mix these with other tensors.
-            results = [_FOREACH[name](each, *args[1:], **kwargs) for each in args[0]]
-            return None if name.endswith("_") else results
+        if (result := one_by_one(name, args, kwargs)) is not NotImplemented:
+            return result
         self = args[0] if args else None
         if isinstance(self, SpentGradient) and self.receipt.values is None:
             result = self._without_values(name, args[1:], kwargs)
@@ -144,12 +145,8 @@ class SpentGradient(DispatchOnly):
         if name == "zero_":
             self.receipt.is_zeroed = True
             return self
-        if name in ("linalg_vector_norm", "linalg__powsum"):
-            defaults: list[Any] = [2, None, False]
-            order, dims, keeps_dims = [*args, *defaults[len(args) :]][:3]
-            if order == 2 and not keeps_dims and len(dims or self.shape) == self.dim():
-                norm = self._norm(kwargs.get("dtype"))
-                return norm if name == "linalg_vector_norm" else norm.square()
+        if (power := l2_power(name, self, args)) is not None:
+            return self._norm(kwargs.get("dtype")) ** power
         if name == "mul_":
             # Clipping multiplies by 1 until the step at which it matters, so its limit decides.
             limit, factor = clipping_limit(), args[0]
@@ -191,15 +188,6 @@ class SpentGradient(DispatchOnly):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<the gradient of {self.receipt.label}, which step_in_backward has taken>"
-
-
-_FOREACH: dict[str, Any] = {
-    "_foreach_norm": torch.linalg.vector_norm,
-    "_foreach_powsum": lambda *args, **kwargs: torch.ops.aten.linalg__powsum(*args, **kwargs),
-    "_foreach_mul_": Tensor.mul_,
-    "_foreach_zero_": Tensor.zero_,
-}
-"""The ops on lists that logging a norm and `zero_grad` use, and what each does to one tensor."""
 
 
 def receipt_of(grad: Tensor | None) -> Receipt | None:

@@ -26,6 +26,7 @@ from surestep.state.coded import CodedTensor
 from surestep.state.formats import SHARD
 from surestep.state.keeper import Entry, Keeper, StateError, check_readable
 from surestep.state.layout import fits_storage
+from surestep.state.offload import Slab
 from surestep.step import live_state
 from surestep.step.inputs import Request
 
@@ -201,7 +202,7 @@ def _check_extra(key: object, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def live_entry(request: Request, entry: Entry, keeper: Keeper) -> Entry:
+def live_entry(request: Request, entry: Entry, keeper: Keeper, slab: Slab) -> Entry:
     """Return a checked entry as a live one that shares no memory with it."""
     device = shards.local(request.param).device
 
@@ -214,7 +215,7 @@ def live_entry(request: Request, entry: Entry, keeper: Keeper) -> Entry:
         return extra
     entry = keeper.normalised(entry, request.format, tuple(shards.local(request.param).shape))
     extra = {key: value for key, value in extra.items() if key in entry}
-    return live_state.make_state(request, entry | extra, keeper, keeper.keys, is_loaded=True)
+    return live_state.make_state(request, entry | extra, keeper, keeper.keys, slab, is_loaded=True)
 
 
 def _check_shard(entry: Entry, identity: list[int] | None) -> None:

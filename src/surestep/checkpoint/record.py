@@ -16,7 +16,7 @@ from surestep.groups.options import Options
 
 Limit = float | Tensor | None
 _KEY = "surestep"
-_KEPT = ("state_bits", "weight_rounding", "seed", "cautious_decay", "normuon_beta")
+_KEPT = ("state_bits", "weight_rounding", "seed", "grad_bits", "cautious_decay", "normuon_beta")
 """A run may change these at a restart, but should not do so by mistake."""
 _FIXED = ("matrices", "split_rows")
 """With other values, the saved momentum would belong to another rule."""

@@ -40,7 +40,8 @@ def streaming_loop(params: list[Tensor]) -> tuple[Callable[[], object], int]:
     form = slot_format(rule.slots, torch.float32, 0, 32, "nearest")
     variant = Variant(rule, form, torch.float32, torch.float32, stochastic=False)
     launch = kernel.Kernel(variant, stream.update).bind([Span(n, 0, 0, 0, True) for n in sizes])
-    tensors = [[torch.zeros(size) for size in (n, n, 1, n, n)] for n in sizes]
+    columns = range(variant.width)
+    tensors = [[torch.zeros(n if c in variant.streams else 1) for c in columns] for n in sizes]
     addresses = np.array([[tensor.data_ptr() for tensor in row] for row in tensors], np.int64)
     hyper = Hyper(np.zeros((1, rule.width())), {})
 

@@ -20,7 +20,7 @@ from surestep.sharding.shards import local
 from surestep.state import compact
 from surestep.state.keeper import Entry
 from surestep.step import interrupts
-from surestep.step.live_state import warn_of_lost_sharing
+from surestep.step.live_state import slab_for, warn_of_lost_sharing
 
 _SCHEDULERS = (
     " Their number differs too, which a scheduler that exists already cannot follow. Build it "
@@ -89,8 +89,9 @@ class CheckpointedOptimizer(GroupedOptimizer):
                 entries, others = loading.checked_entries(
                     state_dict, groups, requests, self._keeper
                 )
+                slab = slab_for((request, request.format.keys) for request, _ in entries)
                 for request, entry in entries:
-                    state[request.param] = loading.live_entry(request, entry, self._keeper)
+                    state[request.param] = loading.live_entry(request, entry, self._keeper, slab)
             record.warn_of_changes(changes)
             if moved:
                 warnings.warn(
@@ -182,3 +183,4 @@ class CheckpointedOptimizer(GroupedOptimizer):
         for param, entry in self.state.items():
             if isinstance(param, Tensor):
                 self.state[param] = migrations.pickled_state(entry, self._rule_type, local(param))
+        self._follow_gradients()

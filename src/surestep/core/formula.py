@@ -1,16 +1,20 @@
 """The optimizer of a rule that is one function, and the decorator that makes one."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from surestep._torch_private import copy_all, is_called_by_deepspeed, is_fsdp1_shard
+from surestep._torch_private import (
+    copy_all,
+    hidden_from_dynamo,
+    is_called_by_deepspeed,
+    is_fsdp1_shard,
+)
 from surestep.backends import devices
-from surestep.backends.contract import Hyper
 from surestep.checkpoint.saving import StateDict
 from surestep.core import keywords
 from surestep.core.elementwise import ElementwiseOptimizer
@@ -122,11 +126,53 @@ class FormulaOptimizer(ElementwiseOptimizer):
             return "sums across the ranks of sharded parameters"
         return None
 
-    def _read_groups(self) -> tuple[list[Row], Hyper, list[Hashable]]:
+    def _refresh(self, groups: list[Group]) -> None:
+        super()._refresh(groups)
         for slot in self._rule_type.group_state:
-            for group in self.param_groups[1:] if slot.shape == "optimizer" else ():
+            for group in groups if slot.shape == "optimizer" else ():
                 group[slot.key] = self.param_groups[0][slot.key]
-        return super()._read_groups()
+
+    def _start(self, default: Options, under_zero: bool) -> None:
+        super()._start(default, under_zero)
+        self._stepped: set[Tensor] = set()
+        """The parameters that `step_parameter` has updated in this round."""
+        self._before: list[Group] = []
+        """The groups' own state when that round began."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._stepped.clear()
+
+    def _step_alone(self, row: Row, label: str) -> None:
+        """The groups' state advances at a round's first parameter. A repeat starts a round."""
+        [param], slots = row.group["params"], self._rule_type.group_state
+        if self._rule(*row[:2]).for_ndim(param.dim()).parts.totals:
+            raise ValueError(
+                f"step_parameter cannot be used with {type(self).__name__}, which needs a sum over "
+                "all gradients before any weight changes. Call step()."
+            )
+        is_first = param in self._stepped or not self._stepped or row.host >= len(self._before)
+        before = self._before[row.host] if slots and not is_first else {}
+        super()._step_alone(row._replace(group=row.group | before), label)
+        if slots and is_first:
+            self._stepped.clear()
+            self._before[:] = [{s.key: g[s.key] for s in slots} for g in self.param_groups]
+            self._update_groups(Step([param], {}, self._read_groups()[1], [], lambda _: []))
+        self._stepped.update([param] if slots else ())
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients as torch does. That also ends a round of `step_parameter`."""
+        self._stepped.clear()
+        super().zero_grad(set_to_none)
+
+    @hidden_from_dynamo
+    def _update(self) -> None:
+        # After a round of `step_parameter`, this is the rest of the same step.
+        if self._stepped and all(param.grad is None for param in self._stepped):
+            for group, before in zip(self.param_groups, self._before):
+                group.update(before)
+        self._stepped.clear()
+        super()._update()
 
     def _prepare(self, step: Step, rows: list[Row]) -> None:
         super()._prepare(step, rows)

@@ -12,13 +12,14 @@ from torch.optim import Optimizer
 from surestep._torch_private import hidden_from_dynamo, is_called_by_zero
 from surestep.backends.contract import Hyper
 from surestep.checkpoint.copies import Copies
-from surestep.core import hazards
+from surestep.core import gradients, hazards
 from surestep.core.clipping import Clipper, Limit
 from surestep.core.keywords import NormGroup
 from surestep.groups import config, guests, hyperparameters
 from surestep.groups.guests import Row
 from surestep.groups.names import all_params, labels, listing
 from surestep.groups.options import Group, Options, ParamList
+from surestep.groups.places import Places
 from surestep.groups.table import GroupTable
 from surestep.groups.tensor_links import TensorLinks
 from surestep.rules.declarations import Hyperparameter, Rule
@@ -72,7 +73,10 @@ class GroupedOptimizer(Optimizer):
         self._links.detach_values(defaults)
         self._clipper.set_limit(max_grad_norm, [])
         self._clipper.set_group(grad_norm_group)
+        self._is_built = False
         super().__init__(params, defaults)
+        self._is_built = True
+        self._follow_gradients()
 
     def _start(self, default: Options, under_zero: bool) -> None:
         # These are changed in place and never rebound, since Lightning steps through a proxy.
@@ -83,6 +87,8 @@ class GroupedOptimizer(Optimizer):
         self._clipper = Clipper(under_zero)
         self._in_backward: list[hazards.Listener] = []
         """The hooks of `step_in_backward`, while that is on."""
+        self._narrowing = gradients.Narrowing(self)
+        self._places = Places()
         self._copies = Copies()
         self._listed_frozen: set[int] = set()
         """The ids of the parameters that were frozen when their group was added."""
@@ -115,6 +121,8 @@ class GroupedOptimizer(Optimizer):
         _refuse_duplicates(params)
         for row in self._rows([self.defaults | param_group | {"params": params}], [options]):
             self._check_params(row.group["params"], row.group, row.options)
+            if row.options.grad_bits:
+                gradients.refuse_flat_buffers(row.group["params"])
         self._clipper.check([param_group], params)
         with self._released(params):
             super().add_param_group(param_group)
@@ -124,6 +132,15 @@ class GroupedOptimizer(Optimizer):
         self._links.add(param_group)
         self._listed_frozen.update(id(param) for param in params if not param.requires_grad)
         hazards.take_over(params)
+        self._narrowing.take_over(params)
+        if getattr(self, "_is_built", True):
+            self._follow_gradients()
+
+    def _follow_gradients(self, rows: list[Row] | None = None) -> None:
+        rows = rows or self._rows(self.param_groups, self._table.read(self.param_groups))
+        if self._in_backward and any(row.options.grad_bits for row in rows):
+            raise ValueError(gradients.IN_BACKWARD)
+        self._narrowing.follow(rows, self._requests)
 
     @contextmanager
     def _released(self, params: list[Tensor]) -> Iterator[None]:
@@ -147,11 +164,15 @@ class GroupedOptimizer(Optimizer):
     def _rows(self, groups: list[Group], settings: list[Options]) -> list[Row]:
         return guests.rows(groups, settings, self.defaults, self._table.default)
 
+    def _refresh(self, groups: list[Group]) -> None:
+        """Bring these groups up to date for a step, or raise if none may be taken."""
+        self._copies.require_unwritten()
+        self._links.propagate()
+
     def _read_groups(self) -> tuple[list[Row], Hyper, list[Hashable]]:
         """Check and return what the groups ask of a step that starts now."""
-        self._copies.require_unwritten()
+        self._refresh(self.param_groups)
         settings = self._table.read(self.param_groups)
-        self._links.propagate()
         rows = self._rows(self.param_groups, settings)
         hyper = self._reader.read([row.group for row in rows])
         return rows, hyper, [self._structure(row.group, row.options) for row in rows]

@@ -28,11 +28,15 @@ class CommonKeywords(TypedDict, total=False):
     """The process group over which that norm is summed, as across pipeline stages."""
     compact_checkpoints: bool
     """Save state at its live width. torch cannot load that."""
+    offload_state: bool
+    """Keep the state of CUDA parameters in pinned host memory, where the kernels reach it."""
 
 
 class Keywords(CommonKeywords, total=False):
     state_bits: int | None
     """The width of each moment: 32, 16, 8, 4, or None for the weight's own."""
+    grad_bits: int | None
+    """With 8, gradients are kept and accumulated in 8 bits."""
 
 
 def parameters_of(keywords: type) -> list[inspect.Parameter]:

@@ -169,7 +169,7 @@ class MuonFamily(ElementwiseOptimizer):
     def _check_params(self, params: list[Any], group: Group, options: Options) -> None:
         tensors = [param for param in params if isinstance(param, Tensor)]
         refuse_flattening(tensors)
-        if group.get("replica_group") is not None:
+        if group.get("replica_group") is not None and not self._clipper.under_zero:
             raise ValueError("replica_group cannot be set in a group. Pass it to the constructor.")
         if isinstance(rule := self._rule(group, options), muon.Muon):
             for param in tensors:

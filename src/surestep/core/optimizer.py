@@ -8,16 +8,17 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from surestep._torch_private import hidden_from_dynamo
+from surestep._torch_private import hidden_from_dynamo, note_step
 from surestep.core import hazards, wrappers
 from surestep.core.checkpointed import CheckpointedOptimizer
 from surestep.core.clipping import Limit
 from surestep.core.keywords import NormGroup
-from surestep.groups import config
+from surestep.groups import config, places
 from surestep.groups.guests import Row
 from surestep.groups.names import all_params, labels
+from surestep.groups.options import Group
 from surestep.sharding.shards import local
-from surestep.step.inputs import Step
+from surestep.step.inputs import Request, Step
 
 _PATIENCE = 3
 
@@ -52,6 +53,7 @@ class FusedOptimizer(CheckpointedOptimizer):
             clipper.check(self.param_groups, params)
             if clipper.limit is not None:
                 clipper.checked_ranks(params)
+            self._follow_gradients(rows)
             if self._idle_steps:
                 self._watch_for_gradients(params)
             grads = None
@@ -62,6 +64,48 @@ class FusedOptimizer(CheckpointedOptimizer):
             step = Step(params, self.state, hyper, settings, requests, grads)
             self._prepare(step, rows)
             self._planner.step(step)
+
+    @hidden_from_dynamo
+    def step_parameter(
+        self, p: Tensor, group: Group | None = None, index: int | None = None
+    ) -> None:
+        """Update one parameter at once, as `step()` would, and leave its gradient in place.
+
+        `group` and `index` are what OneTrainer and sd-scripts pass. They are not needed, since the
+        optimizer knows where each parameter stands.
+        """
+        if self._in_backward or self._clipper.limit is not None:
+            raise ValueError(
+                "step_parameter cannot be combined with step_in_backward, which steps by itself, "
+                "or with max_grad_norm, which needs all gradients. Leave those out, or call step()."
+            )
+        place = self._places.find(p, self.param_groups, self._table)
+        if p.grad is not None:
+            with torch.no_grad():
+                self._refresh([self.param_groups[place.group]])
+                row = places.row_of(place, self.param_groups, self._table, self.defaults)
+                if bool(row.options.grad_bits and p.requires_grad) != (
+                    id(p) in self._narrowing.hooked
+                ):
+                    self._follow_gradients()
+                self._step_alone(row, place.label)
+            self._idle_steps.clear()
+            note_step(self)
+
+    step_param = step_parameter
+
+    def _step_alone(self, row: Row, label: str) -> None:
+        [param], planners = row.group["params"], self._places.planners
+        if (planner := planners.get(id(param))) is None:
+            planner = planners[id(param)] = self._planner.sibling()
+
+        def requests(chosen: list[bool]) -> list[Request]:
+            return [each._replace(label=label) for each in self._requests([row], chosen)]
+
+        settings = [row.options, self._structure(row.group, row.options)]
+        state = {param: self.state.get(param, {})}
+        planner.step(Step([param], state, self._reader.read([row.group]), settings, requests))
+        self.state.update(state)
 
     def _prepare(self, step: Step, rows: list[Row]) -> None:
         if self._clipper.limit is not None:
@@ -102,6 +146,8 @@ class FusedOptimizer(CheckpointedOptimizer):
                     (grad.requires_grad_(False) if grad.is_leaf else grad.detach_()).zero_()
         for hooks in self._in_backward:
             hooks.after_zero_grad()
+        if self._narrowing.hooked:  # A wrapper may have replaced the parameters.
+            self._follow_gradients()
 
     @property
     def max_grad_norm(self) -> Limit:

@@ -11,8 +11,9 @@ from surestep.groups.plain import plain
 _FLAGS = {"amsgrad", "decoupled_weight_decay", "maximize", "nesterov", "compact_checkpoints"}
 _FLAGS |= {"capturable", "differentiable", "foreach", "fused"}
 _FLAGS |= {"decouple", "fsdp_in_use", "safeguard_warmup", "use_bias_correction"}
-_FLAGS |= {"cautious_decay", "relative_step", "scale_parameter", "warmup_init"}
+_FLAGS |= {"cautious_decay", "offload_state", "relative_step", "scale_parameter", "warmup_init"}
 _WHOLE = {"m", "ns_steps", "quant_block_size", "seed", "slice_p", "split_rows", "state_bits"}
+_WHOLE |= {"grad_bits"}
 _WORDS = {
     **dict.fromkeys(("true", "yes", "on"), True),
     **dict.fromkeys(("false", "no", "off"), False),

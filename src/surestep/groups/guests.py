@@ -71,7 +71,8 @@ def rows(
             own = set(names)
             for party in options.guests:
                 own.difference_update(party[0])
-                found.append(Row(*_party(group, options, party, defaults, usual), index))
+                theirs, their_options = settings_of(group, options, party, defaults, usual)
+                found.append(Row(theirs | _members(group, {*party[0]}), their_options, index))
             found[index] = Row(group | _members(group, own), options, index)
     return found
 
@@ -81,10 +82,18 @@ def _members(group: Group, names: set[str]) -> Group:
     return {key: list(compress(group[key], chosen)) for key in _MEMBER_KEYS}
 
 
-def _party(
+def parties(group: Group, options: Options) -> list[Guests | None]:
+    """Return, for each of a group's parameters, the guests that it is among."""
+    names = group.get("param_names", options.guests[0][3]) if options.guests else ()
+    by_name = {name: party for party in options.guests for name in party[0]}
+    count = len(group["params"])
+    return list(map(by_name.get, names)) if len(names) == count else [None] * count
+
+
+def settings_of(
     host: Group, options: Options, party: Guests, defaults: Group, usual: Options
 ) -> tuple[Group, Options]:
-    names, own, as_usual, _ = party
+    _, own, as_usual, _ = party
     known: dict[str, Any] = vars(usual) | defaults
     settings = {key: known[key] for key in as_usual if key in known} | dict(own)
-    return host | settings | _members(host, set(names)), options.with_overrides(settings)
+    return host | settings, options.with_overrides(settings)

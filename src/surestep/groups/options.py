@@ -23,6 +23,7 @@ the names that their group was built with, in case its `param_names` are deleted
 _CHOICES = {
     "backend": backends.NAMES,
     "state_bits": (None, 32, 16, 8, 4),
+    "grad_bits": (None, 8),
     "weight_rounding": get_args(WeightRounding),
 }
 
@@ -34,6 +35,8 @@ class Options:
     weight_rounding: str = "stochastic"
     seed: int = 0
     compact_checkpoints: bool = False
+    grad_bits: int | None = None
+    offload_state: bool = False
     guests: tuple[Guests, ...] = field(default=(), kw_only=True)
     """Frozen parameters that the group lists, and that have other settings. See `guests.py`."""
 

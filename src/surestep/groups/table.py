@@ -75,6 +75,11 @@ class GroupTable:
             self._signature = signature
         return self._options
 
+    def options_of(self, group: Group) -> Options | None:
+        """Return one group's options, unless only `read` can tell them."""
+        record = self._records.get(id(group))
+        return record.options if record and self._names.isdisjoint(group) else None
+
     def _refresh(self, groups: list[Group]) -> None:
         if unknown := [group for group in groups if id(group) not in self._records]:
             known = {id(p): options for p, options in self._former.items()} | self._by_parameter()

@@ -29,7 +29,7 @@ class Adafactor(FormulaOptimizer):
         warmup_init: Replace that 0.01 by 1e-6 times the step.
         state_bits: The width of the momentum. All other state is small, and stays in fp32.
         weight_rounding, seed, backend, compact_checkpoints: See `Adam`.
-        max_grad_norm, grad_norm_group: See `Adam`.
+        max_grad_norm, grad_norm_group, grad_bits, offload_state: See `Adam`.
 
     Example:
         >>> import torch, surestep

@@ -45,6 +45,8 @@ class Adam(ElementwiseOptimizer):
         grad_norm_group: The process group over which that norm is summed, if its ranks hold
             different parts of the model, as pipeline stages do.
         compact_checkpoints: Save 8-bit and 4-bit state as it is stored. torch cannot load that.
+        grad_bits: With 8, each gradient is encoded as it arrives, and accumulated in 8 bits.
+        offload_state: Keep the state of CUDA parameters in pinned host memory.
 
     Example:
         >>> import torch, surestep

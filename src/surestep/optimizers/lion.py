@@ -25,7 +25,7 @@ class Lion(ElementwiseOptimizer):
         maximize: Ascend the gradient.
         cautious_decay: Decay a weight only where the step moves it towards zero too.
         state_bits, weight_rounding, seed, backend, compact_checkpoints: See `Adam`.
-        max_grad_norm, grad_norm_group: See `Adam`.
+        max_grad_norm, grad_norm_group, grad_bits, offload_state: See `Adam`.
 
     Example:
         >>> import torch, surestep

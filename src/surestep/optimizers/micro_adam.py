@@ -87,6 +87,8 @@ class MicroAdam(FusedOptimizer):
         super().__init__(params, defaults, **keywords)
 
     def _structure(self, group: Group, options: Options) -> tuple[int, float, int]:
+        if options.grad_bits:
+            raise ValueError("MicroAdam's kernels cannot read 8-bit gradients. Remove grad_bits.")
         if options.state_bits is not None:
             raise ValueError("MicroAdam has one format. Remove state_bits from the group.")
         density = group["k_init"]

@@ -45,7 +45,7 @@ class Muon(MuonFamily):
         cautious_decay: Decay a weight only where the update moves it towards zero too.
         replica_group: The process group of DDP. Its ranks divide the iterations among them.
         state_bits, weight_rounding, seed, backend, compact_checkpoints: See `Adam`.
-        max_grad_norm, grad_norm_group: See `Adam`.
+        max_grad_norm, grad_norm_group, grad_bits, offload_state: See `Adam`.
 
     Example:
         >>> import torch, surestep

@@ -1,12 +1,11 @@
 """MuonAdamW: Muon for a model's hidden matrices, and AdamW for the rest."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
-from surestep.backends.contract import Hyper
 from surestep.core.grouped import Params
 from surestep.core.keywords import Keywords, NormGroup, spelled_out
 from surestep.core.muon import (
@@ -20,7 +19,6 @@ from surestep.core.muon import (
     refuse_flattening,
 )
 from surestep.groups import config, guests, hyperparameters
-from surestep.groups.guests import Row
 from surestep.groups.options import Group, Options, checked_bits
 from surestep.models import routing
 from surestep.rules import muon
@@ -50,7 +48,7 @@ class MuonAdamW(MuonFamily):
         overrides: For names of parameters or modules, "muon", "adamw", or a dict of group options
             such as {"split_rows": (q, k, v)}. A name may be a part of the full one, and hold `*`.
         state_bits, weight_rounding, seed, backend, compact_checkpoints: See `Adam`.
-        max_grad_norm, grad_norm_group: See `Adam`.
+        max_grad_norm, grad_norm_group, grad_bits, offload_state: See `Adam`.
 
     Example:
         >>> import torch, surestep
@@ -133,12 +131,12 @@ class MuonAdamW(MuonFamily):
             param_group = self._with_lr(routing.with_algorithm(param_group))
         super().add_param_group(param_group)
 
-    def _read_groups(self) -> tuple[list[Row], Hyper, list[Hashable]]:
+    def _refresh(self, groups: list[Group]) -> None:
+        super()._refresh(groups)
         # OneCycleLR and CyclicLR leave this key, and cycle beta1 wherever there are betas.
-        for group in self.param_groups:
+        for group in groups:
             if "max_momentum" in group:
                 group["momentum"] = group["betas"][0]
-        return super()._read_groups()
 
     def _rule(self, group: Group, options: Options) -> ElementwiseRule:
         rule, algorithm = muon_rule(group, options, EPS), group["algorithm"]

@@ -37,6 +37,7 @@ class Prodigy(FormulaOptimizer):
         fsdp_in_use: Sum the estimate over all ranks. FSDP1 and DTensors are recognised without it.
         slice_p: Estimate from only every so manyth element, which saves memory. 11 is usual.
         state_bits, weight_rounding, seed, backend, compact_checkpoints, max_grad_norm: See `Adam`.
+        grad_bits, offload_state: See `Adam`.
         grad_norm_group: See `Adam`. The estimate is summed over it too.
 
     Example:

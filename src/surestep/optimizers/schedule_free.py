@@ -50,7 +50,7 @@ class AdamWScheduleFree(FormulaOptimizer):
         foreach: Accepted and kept in the groups. It changes nothing, since the step is fused.
         state_bits: The width of the second moment. `z` stays in fp32.
         weight_rounding, seed, backend, compact_checkpoints: See `Adam`.
-        max_grad_norm, grad_norm_group: See `Adam`.
+        max_grad_norm, grad_norm_group, grad_bits, offload_state: See `Adam`.
 
     Example:
         >>> import torch, surestep
@@ -145,14 +145,14 @@ class AdamWScheduleFree(FormulaOptimizer):
                 torch.where(x == weight, y, _moved(weight, z, 1 - beta)) if train_mode else x
             )
 
-    def _read_groups(self) -> Any:
+    def _refresh(self, groups: list[Group]) -> None:
         # Distributed checkpoint makes a new optimizer's state by a step with an lr of 0.
-        if not all(g["train_mode"] or (not self.state and g["lr"] == 0) for g in self.param_groups):
+        if not all(g["train_mode"] or (not self.state and g["lr"] == 0) for g in groups):
             raise RuntimeError(
                 "AdamWScheduleFree is in eval mode, in which it starts. Call optimizer.train() "
                 "before training, and optimizer.eval() before evaluating or saving."
             )
-        return super()._read_groups()
+        super()._refresh(groups)
 
     def _update_groups(self, step: Step) -> None:
         super()._update_groups(step)

@@ -28,7 +28,7 @@ class SGD(ElementwiseOptimizer):
             implementations, and change nothing here, where the step is always fused.
         differentiable: Must be False, since autograd cannot see into the kernels.
         state_bits, weight_rounding, seed, backend, compact_checkpoints: See `Adam`.
-        max_grad_norm, grad_norm_group: See `Adam`.
+        max_grad_norm, grad_norm_group, grad_bits, offload_state: See `Adam`.
 
     Example:
         >>> import torch, surestep

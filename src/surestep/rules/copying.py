@@ -1,7 +1,8 @@
-"""Two rules that only copy, so that saving and loading can use the kernels' codecs."""
+"""Rules that update no weight, so that saving, loading and gradients can use the codecs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from surestep.rules.declarations import Code, ElementwiseRule, Slot, State, Values
 from surestep.rules.expressions import Expr
@@ -12,12 +13,13 @@ class Copy(ElementwiseRule):
     code: Code
 
     hyperparameters = ()
-    scales_gradient = False
-    only_copies = True
+    scales_gradient: ClassVar[bool] = False
+    only_copies: ClassVar[bool] = True
+    shows_overflow = False
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return (Slot("codes", bool(self.code), is_fine=self.code == Code.FINE),)
+        return (Slot("codes", bool(self.code), at_8_bits=self.code),)
 
 
 @dataclass(frozen=True)
@@ -34,3 +36,14 @@ class Encode(Copy):
 
     def update(self, w: Expr, g: Expr, s: State, h: Values, t: Expr) -> tuple[Expr, Sequence[Expr]]:
         return w, [g]
+
+
+@dataclass(frozen=True)
+class Accumulate(Copy):
+    """Its gradient is added to the slot, which rounds stochastically."""
+
+    only_copies = False
+    scales_gradient = True
+
+    def update(self, w: Expr, g: Expr, s: State, h: Values, t: Expr) -> tuple[Expr, Sequence[Expr]]:
+        return w, [s.codes + g]

@@ -69,7 +69,7 @@ SHAPES = {"element": ELEMENT, "row": ROW, "column": COLUMN, "tensor": TENSOR}
 class Code(IntEnum):
     """How 8 or 4 bits stand for a value. Pickles hold these numbers."""
 
-    UNSIGNED, SIGNED, FINE = range(3)
+    UNSIGNED, SIGNED, FINE, ROOT = range(4)
 
 
 class Slot(NamedTuple):
@@ -98,11 +98,11 @@ class Slot(NamedTuple):
     """Whether it rounds on the noise of the slot before it, and not on noise of its own."""
     every: int | str | None = None
     """If given, only every so manyth element is kept, and it is saved flat. A name is a flag's."""
-    is_fine: bool = False
-    """Whether errors count against its block's largest value, so that 8 bits need little range."""
+    at_8_bits: Code | None = None
+    """Where errors count against a block's largest value, a code with less range is more exact."""
 
     def code(self, bits: int) -> Code:
-        return Code.FINE if self.is_fine and bits == 8 else Code(self.signed)
+        return self.at_8_bits if self.at_8_bits and bits == 8 else Code(self.signed)
 
     @property
     def is_sampled(self) -> bool:
@@ -191,7 +191,9 @@ class ElementwiseRule(Rule):
     scales_gradient: ClassVar[bool] = True
     """False if `g` comes from an earlier rule, which has applied clipping and `maximize`."""
     only_copies: ClassVar[bool] = False
-    """If True, its slots round to nearest, and a non-finite gradient leaves the weight alone."""
+    """If True, its slots round to nearest."""
+    shows_overflow: ClassVar[bool] = True
+    """Whether a non-finite gradient must make the weight so."""
 
     @property
     def slots(self) -> tuple[Slot, ...]:

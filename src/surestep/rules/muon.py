@@ -15,6 +15,7 @@ from surestep.rules.declarations import (
     EPS,
     LR,
     WEIGHT_DECAY,
+    Code,
     ElementwiseRule,
     Hyperparameter,
     Slot,
@@ -26,7 +27,7 @@ from surestep.rules.expressions import Expr, where
 from surestep.rules.vocabulary import column_mean, decayed, row_mean, sqrt, square
 
 _HYPERPARAMETERS = (LR, WEIGHT_DECAY, Hyperparameter("momentum"))
-_BUFFER = Slot("momentum_buffer", is_fine=True)
+_BUFFER = Slot("momentum_buffer", at_8_bits=Code.FINE)
 ROW_MOMENT = Slot("row_second_moment", signed=False, shape="row", flag="has_row_moment")
 
 POLAR_EXPRESS = (

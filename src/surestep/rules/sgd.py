@@ -7,6 +7,7 @@ from surestep.rules.declarations import (
     FINITE,
     LR,
     WEIGHT_DECAY,
+    Code,
     ElementwiseRule,
     Hyperparameter,
     Slot,
@@ -28,7 +29,7 @@ class SGD(ElementwiseRule):
         Hyperparameter("dampening", FINITE),
         WEIGHT_DECAY,
     )
-    state = (Slot("momentum_buffer", flag="has_momentum", is_fine=True),)
+    state = (Slot("momentum_buffer", flag="has_momentum", at_8_bits=Code.FINE),)
     counts_steps = False
 
     def update(self, w: Expr, g: Expr, s: State, h: Values, t: Expr) -> tuple[Expr, Sequence[Expr]]:

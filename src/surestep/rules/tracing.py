@@ -183,7 +183,7 @@ def _guarded(rule: ElementwiseRule, widths: tuple[int, ...]) -> Program:
     if len(slots) != len(rule.slots) or any(x.rate != Rate.ELEMENT for x in [weight, *slots]):
         raise TypeError(f"{rule} must return the weight and each of its slots, for each element.")
 
-    if not (rule.only_copies or passes_on_overflow(weight, GRADIENT)):
+    if rule.shows_overflow and not passes_on_overflow(weight, GRADIENT):
         weight = weight - 0 * abs(GRADIENT)
     for index in Program(weight, tuple(slots)).written:
         x, slot = slots[index], rule.slots[index]

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from surestep._torch_private import distribution, dtensor_maker, local_tensor
+from surestep.rules.declarations import Code
 from surestep.sharding import subclasses
 from surestep.state import compact
+from surestep.state.coded import CodedTensor
+from surestep.state.encoding import Encoding
 from surestep.state.formats import BLOCK
 from surestep.state.keeper import StateError
-from surestep.state.layout import Dims, Layout
+from surestep.state.layout import Dims, Layout, has_address
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _PLAIN_OR_NONE = _PLAIN_TYPES | {type(None)}
@@ -73,7 +76,19 @@ def local_pairs(params: list[Tensor], grads: list[Any]) -> tuple[list[Tensor], l
         if _PLAIN_TYPES.issuperset(map(type, pairs[0] + pairs[1])):
             return pairs
     weights, grads = list(map(local, params)), list(map(_local_grad, params, grads))
-    return list(map(subclasses.unwrapped, weights)), list(map(subclasses.unwrapped, grads))
+    weights = list(map(subclasses.unwrapped, weights))
+    return weights, list(map(for_kernels, grads, weights))
+
+
+def for_kernels(grad: Tensor, weight: Tensor) -> Tensor:
+    """Return a local gradient as a step takes it. For one in 8 bits, that is its bytes."""
+    if not isinstance(grad, CodedTensor):
+        return cast(Tensor, subclasses.unwrapped(grad))
+    is_usable = grad.encoding == Encoding(8, Code.ROOT, Layout.of(weight)) and has_address(weight)
+    if not is_usable or grad.device != weight.device or weight.itemsize > 4 or weight.is_complex():
+        return grad.clone()
+    grad.store.encode_edits()
+    return grad.packed
 
 
 def _local_grad(param: Any, grad: Any) -> Tensor:

@@ -103,17 +103,21 @@ class Unsigned8:
         return values.masked_fill(scale == POISONED, math.nan)
 
 
-def _normalise(values: Tensor, top: float, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return magnitudes stretched so that each row's largest is `top`, and the bf16 scale."""
+def _stretched(values: Tensor, top: float) -> tuple[Tensor, Tensor]:
+    """Return magnitudes stretched so that each row's largest is `top`, and that largest."""
     largest = floats((bits(values) & MAGNITUDE).amax(-1, keepdim=True))
     largest = largest.masked_fill(largest < SMALLEST_SCALE, 0.0)
     largest = largest.masked_fill(largest.isinf(), math.nan)
+    stretch = torch.where(largest > 0, torch.full_like(largest, top) / largest, 0.0)
+    return (values.abs() * stretch).nan_to_num(0.0), largest
+
+
+def _normalise(values: Tensor, top: float, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the stretched magnitudes, and the bf16 scale."""
     # The codes use the true maximum and only the scale is rounded. Were the codes to use the
     # rounded scale, the top code might go unused and a saved block would not encode the same.
-    stretch = torch.where(largest > 0, torch.full_like(largest, top) / largest, 0.0)
-    first = None if noise is None else noise[..., :1]
-    scale = halves.round_stochastic(largest, torch.bfloat16, for_weight(first))
-    return (values.abs() * stretch).nan_to_num(0.0), scale
+    (x, largest), first = _stretched(values, top), None if noise is None else noise[..., :1]
+    return x, halves.round_stochastic(largest, torch.bfloat16, for_weight(first))
 
 
 def _uniform(noise: Tensor | None) -> Tensor | float:
@@ -165,9 +169,26 @@ class Unsigned4:
         return level.square().square() * (scale.float() * 2.0**-16)
 
 
+class Root8:
+    """For gradients: scale * code * |code|, for codes -127 to 127. It rounds as `Signed4` does.
+
+    The scale is fp32, so a factor on the gradient is an exact factor on the scales.
+    """
+
+    def encode(self, values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        (x, largest), u = _stretched(values, 127.0**2), _uniform(noise)
+        level = ((x - u * (1 - u)).clamp(min=0).sqrt() + u).clamp(max=127).copysign(values)
+        return level.to(torch.int8).view(torch.uint8), largest * 127.0**-2
+
+    def decode(self, codes: Tensor, scale: Tensor) -> Tensor:
+        level = codes.view(torch.int8).float()
+        return level * level.abs() * scale
+
+
 CODECS: dict[tuple[int, Code], Codec] = {
     (8, Code.SIGNED): Signed8(),
     (8, Code.FINE): Fine8(),
+    (8, Code.ROOT): Root8(),
     (8, Code.UNSIGNED): Unsigned8(),
     (4, Code.SIGNED): Signed4(),
     (4, Code.UNSIGNED): Unsigned4(),

@@ -25,15 +25,14 @@ from surestep.state.formats import BLOCK, scales_key
 from surestep.state.layout import Dims, Layout, extent, fits_storage
 
 _aten = torch.ops.aten
-_MOVES = (_aten._to_copy.default, _aten._pin_memory.default)
 _UNDECLARED_VIEWS = (_aten.unsafe_split.Tensor, _aten.unsafe_split_with_sizes.default)
 _ABOUT_MEMORY = (_aten.is_pinned.default, _aten.record_stream.default)
 
 
-def _unsupported(what: str) -> NoReturn:
+def unsupported(what: str) -> NoReturn:
     raise NotImplementedError(
-        f"{what} is not supported on 8-bit or 4-bit optimizer state. Use its .clone(), which is a "
-        "plain tensor, and assign any result back to the entry of optimizer.state."
+        f"{what} is not supported on 8-bit or 4-bit state or gradients. Use its .clone(), which "
+        "is a plain tensor, and assign any result back to optimizer.state or .grad."
     )
 
 
@@ -42,6 +41,8 @@ class Store:
 
     # Every step reads these, mostly from a cold cache, where a dict would be one more miss.
     __slots__ = ("current", "edited", "encoding", "is_captured", "packed")
+    dtype = torch.float32
+    """That as which it acts."""
 
     def __init__(self, encoding: Encoding, packed: Tensor) -> None:
         self.encoding, self.packed = encoding, packed
@@ -60,7 +61,7 @@ class Store:
             return self.edited[start:stop]
         if not fits_storage(self.packed):
             raise RuntimeError("The storage of this optimizer state has been freed or shrunk.")
-        values = torch.empty(stop - start, dtype=torch.float32, device=self.packed.device)
+        values = torch.empty(stop - start, dtype=self.dtype, device=self.packed.device)
         for place, decoded in self.encoding.decode(self.packed, start, stop):
             values[place] = decoded
         return values
@@ -74,6 +75,10 @@ class Store:
             self.encoding.encode(self.packed, self.read, step)
             self._set_edited(None)
 
+    def encodes_at_once(self) -> bool:
+        """Other processes and replays must see an edit before the next step."""
+        return self.is_captured or (self.packed.is_cpu and bool(self.packed.is_shared()))
+
     def clear(self) -> None:
         self.packed.zero_()
         self._set_edited(None)
@@ -84,10 +89,12 @@ class CodedTensor(DispatchOnly):
     store: Store
     encoding: Encoding | None
     """The store's, if this is the whole of it and not some other view."""
+    _moves: tuple[Any, ...] = (_aten._to_copy.default, _aten._pin_memory.default)
+    """The ops whose results stay compressed."""
 
     def __new__(cls, store: Store, view: Tensor | None = None) -> "CodedTensor":
         layout = store.encoding.layout
-        whole = layout.shape, layout.strides, 0, torch.float32
+        whole = layout.shape, layout.strides, 0, store.dtype
         how: Any = whole
         if view is not None:
             how = view.shape, view.stride(), view.storage_offset(), view.dtype
@@ -118,12 +125,14 @@ class CodedTensor(DispatchOnly):
 
     def _view_of(self, flat: Tensor, start: int = 0) -> Tensor:
         """Return what this tensor shows of the store's values from `start` on."""
-        offset = self.storage_offset() + (flat.storage_offset() - start) * 4 // self.itemsize
+        offset = (
+            self.storage_offset() + (flat.storage_offset() - start) * flat.itemsize // self.itemsize
+        )
         return flat.view(self.dtype).as_strided(self.shape, self.stride(), offset)
 
     def _plain(self) -> Tensor:
-        first = int(self.storage_offset()) * self.itemsize
-        start, stop = first // 4 // BLOCK * BLOCK, -(-(first + extent(self)) // 4)
+        first, size = int(self.storage_offset()) * self.itemsize, self.store.dtype.itemsize
+        start, stop = first // size // BLOCK * BLOCK, -(-(first + extent(self)) // size)
         if self.numel() == 0:
             return torch.empty(self.shape, dtype=self.dtype, device=self.device)
         return self._view_of(self.store.read(start, min(stop, self._count)), start)
@@ -142,7 +151,7 @@ class CodedTensor(DispatchOnly):
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if torch.Tag.inplace_view in op.tags:
-            _unsupported(f"{op}, which changes a tensor's shape or memory in place,")
+            unsupported(f"{op}, which changes a tensor's shape or memory in place,")
         if args and isinstance(self := args[0], CodedTensor):
             result = self._without_decoding(op, args[1:], kwargs)
         return _on_plain_tensors(op, args, kwargs) if result is NotImplemented else result
@@ -150,12 +159,12 @@ class CodedTensor(DispatchOnly):
     def _without_decoding(self, op: Any, args: Any, kwargs: Any) -> Any:
         store = self.store
         if op.is_view or op in _UNDECLARED_VIEWS:
-            stand_in = self._view_of(torch.empty(self._count, dtype=torch.float32, device="meta"))
+            stand_in = self._view_of(torch.empty(self._count, dtype=store.dtype, device="meta"))
             return map_tensors(op(stand_in, *args, **kwargs), Tensor, self._wrap_view)
         if op in _ABOUT_MEMORY:
             return op(store.packed, *args, **kwargs)
         if op.overloadpacket.__name__.endswith("_like") or op.__name__.startswith("new_"):
-            unread = torch.empty(self._count, dtype=torch.float32, device=self.device)
+            unread = torch.empty(self._count, dtype=store.dtype, device=self.device)
             return _on_plain_tensors(op, (self._view_of(unread), *args), kwargs)
         if self.encoding is not None and op is _aten.zero_.default:
             store.clear()
@@ -163,16 +172,16 @@ class CodedTensor(DispatchOnly):
         keeps_form = kwargs.get("dtype") in (None, self.dtype) and (
             kwargs.get("memory_format") in (None, torch.preserve_format)
         )
-        if self.encoding is not None and store.edited is None and op in _MOVES and keeps_form:
+        if self.encoding is not None and store.edited is None and op in self._moves and keeps_form:
             kwargs = {key: value for key, value in kwargs.items() if key != "dtype"}
             with torch.inference_mode(False):
                 return CodedTensor(Store(store.encoding, op(store.packed, *args, **kwargs)))
         return NotImplemented
 
     def _wrap_view(self, view: Tensor) -> "CodedTensor":
-        if view.itemsize > 4 or view.is_neg():
-            _unsupported(f"A negated view, or a view as {view.dtype},")
-        return CodedTensor(self.store, view)
+        if view.itemsize > self.store.dtype.itemsize or view.is_neg():
+            unsupported(f"A negated view, or a view as {view.dtype},")
+        return type(self)(self.store, view)
 
     # What follows does not pass through the dispatcher.
 
@@ -184,7 +193,7 @@ class CodedTensor(DispatchOnly):
     def data(self, new: Any) -> None:
         if not isinstance(new, CodedTensor):
             if not new.is_floating_point():
-                _unsupported(f"Setting .data to a tensor of {new.dtype}")
+                unsupported(f"Setting .data to a tensor of {new.dtype}")
             old = self.store.encoding
             encoding = Encoding(old.bits, old.code, Layout.of(new))
             new = CodedTensor(Store(encoding, encoding.zeros(new.device))).copy_(new.detach())
@@ -211,13 +220,13 @@ class CodedTensor(DispatchOnly):
         return bool(self.store.packed.is_shared())
 
     def data_ptr(self) -> int:
-        _unsupported("data_ptr()")
+        unsupported("data_ptr()")
 
     def apply_(self, callable: Callable[..., Any]) -> Tensor:
         return self.copy_(self.clone().apply_(callable))
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        _unsupported("DLPack")
+        unsupported("DLPack")
 
     def __repr__(self) -> str:  # type: ignore[override]
         values = torch.empty_like(self) if self.is_meta else self._plain()
@@ -273,7 +282,7 @@ def _on_plain_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     stores: list[Store] = []
     map_tensors(written_arguments(op, args, kwargs), CodedTensor, lambda x: stores.append(x.store))
     if op.namespace != "aten" and any(store.is_captured for store in stores):
-        _unsupported(f"After a CUDA graph has captured a step, {op}")
+        unsupported(f"After a CUDA graph has captured a step, {op}")
     for store in stores:
         store.start_editing()
     # An op may resize its outputs, which are keywords. So it gets copies, and they are checked.
@@ -292,11 +301,11 @@ def _on_plain_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     }
     result = op(*map_tensors(args, CodedTensor, CodedTensor._plain), **kwargs)
     if any(plain.shape != coded.shape for plain, coded in outputs):
-        _unsupported("Resizing an out= tensor")
+        unsupported("Resizing an out= tensor")
     for plain, coded in outputs:
         coded._plain().copy_(plain)
-    # Other processes and replays must see an edit now. A collective may still be writing.
+    # A collective may still be writing.
     for store in stores if op.namespace == "aten" else ():
-        if store.is_captured or (store.packed.is_cpu and store.packed.is_shared()):
+        if store.encodes_at_once():
             store.encode_edits()
     return result

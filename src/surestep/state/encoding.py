@@ -36,7 +36,7 @@ class Encoding:
 
     @cached_property
     def _buffers(self) -> tuple[Buffer, Buffer]:
-        return coded_buffers("", self.bits)
+        return coded_buffers("", self.bits, self.code)
 
     @cached_property
     def nbytes(self) -> int:
@@ -106,9 +106,9 @@ class Converter:
         return self.edited_at is not None and values.dtype != torch.bfloat16
 
     def decode(self, encoding: Encoding, packed: Tensor, flat: Tensor) -> None:
-        """Write the values into `flat`, which is bf16 and on any device."""
+        """Write the values into `flat`, which is on any device."""
         for place, values in encoding.decode(packed, 0, len(flat)):
-            flat[place] = halves.round_nearest(values, torch.bfloat16)
+            flat[place] = halves.round_nearest(values, flat.dtype) if flat.itemsize == 2 else values
 
     def encode(self, encoding: Encoding, packed: Tensor, values: Tensor) -> None:
         """Overwrite `packed` with `values`, which have any dtype, strides and device."""

@@ -85,10 +85,16 @@ def scales_key(key: str) -> str:
     return f"{key} scales"
 
 
-def coded_buffers(key: str, bits: int) -> tuple[Buffer, Buffer]:
+def coded_buffers(key: str, bits: int, code: Code = Code.SIGNED) -> tuple[Buffer, Buffer]:
     """Return the codes and the scales of a slot at 8 or 4 bits."""
-    codes = Buffer(key, torch.uint8, BLOCK * bits // 8, padded=bits == 4)
-    return codes, Buffer(scales_key(key), SCALE_DTYPES[bits], 1, padded=True, follows=codes)
+    codes = Buffer(key, torch.uint8, BLOCK * bits // 8, padded=bits == 4 or code == Code.ROOT)
+    scale = torch.float32 if code == Code.ROOT else SCALE_DTYPES[bits]
+    return codes, Buffer(scales_key(key), scale, 1, padded=True, follows=codes)
+
+
+CODED = torch.uint8
+"""As a gradient's dtype: it is one tensor of bytes, with these two buffers."""
+GRAD_CODES, GRAD_UNITS = coded_buffers("grad", 8, Code.ROOT)
 
 
 @dataclass(frozen=True)
@@ -215,7 +221,7 @@ class SlotFormat(Format):
 
     def _buffers_of(self, slot: Slot) -> Sequence[Buffer]:
         if (bits := self.widths[slot.key]) <= 8:
-            return coded_buffers(slot.key, bits)
+            return coded_buffers(slot.key, bits, slot.code(bits))
         dtype, every = (
             _FLOATS[bits].to_complex() if self.is_complex else _FLOATS[bits],
             int(slot.every or 1),

@@ -91,4 +91,4 @@ def for_state(noise: Tensor | None, width: int) -> Tensor | int:
 
 def nearest_hash(bits: int, code: Code) -> int:
     """Return the hash with which a slot's codes round to nearest, given a lane stride of zero."""
-    return 0x80008000 - 2**32 if bits == 4 else 1 << (22 - MANTISSAS[code])
+    return 0x80008000 - 2**32 if bits == 4 or code == Code.ROOT else 1 << (22 - MANTISSAS[code])

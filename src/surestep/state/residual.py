@@ -66,3 +66,14 @@ def add_to(wide: Tensor, entry: Entry, dtype: torch.dtype) -> None:
         for box, part in zip(boxes, units.split([box.numel() for box in boxes])):
             narrow = box.to(dtype)
             box.copy_(torch.where(narrow == box, halves.join(narrow, part.view(box.shape)), box))
+
+
+def split_into(narrow: Tensor, values: Tensor) -> Tensor:
+    """Round values into a dense 16-bit tensor. Return the residual, in its saved form."""
+    layout = Layout.of(narrow)
+    rest = layout.empty(torch.bfloat16, narrow.device)
+    for start, stop in chunks(0, layout.numel):
+        run = read_run(values, layout, start, stop, narrow.device)
+        nearest, units = halves.split(run, narrow.dtype, 0x8000)
+        layout.flat(narrow)[start:stop], layout.flat(rest)[start:stop] = nearest, units / 256
+    return rest

@@ -15,7 +15,8 @@ import numpy as np
 from torch import Tensor, UntypedStorage
 
 from surestep._torch_private import MetadataGuard, matches, metadata_guard
-from surestep.backends.contract import GRAD, NO_GRADIENT, Launch, table_of
+from surestep.backends.contract import GRAD, NO_GRADIENT, UNITS, Launch, table_of
+from surestep.state.formats import CODED
 from surestep.state.keeper import Entry
 from surestep.step.inputs import Step
 from surestep.step.members import Member, address_table
@@ -67,11 +68,12 @@ class Batch:
         if self._is_addressable:
             self._pointers = table_of([member.pointers for member in members]).T.ravel().tolist()
             self.addresses = address_table(members, form)
+            self._to_units = self.addresses[:, UNITS].copy()
 
     def fits(self, step: Step, entries: Sequence[Entry]) -> bool:
         """Say whether only gradients have moved, and enter their addresses.
 
-        ParamList without a gradient are not looked at, and are marked in the table of addresses.
+        Members without a gradient are not looked at, and are marked in the table of addresses.
         """
         mask = None if step.mask is None or all(own := self.pick(step.mask)) else own
         tensors = list(_masked(self.pick(step.weights), mask))
@@ -139,6 +141,8 @@ class Batch:
         else:
             self.addresses[:, GRAD], self._grad_pointers = NO_GRADIENT, []
             self.addresses[np.frombuffer(bytes(mask), np.bool_), GRAD] = pointers
+        if self.routes[0].variant.grad_dtype == CODED:
+            self.addresses[:, UNITS] = self.addresses[:, GRAD] + self._to_units
         return True
 
 

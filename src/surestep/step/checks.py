@@ -9,10 +9,10 @@ from torch import Tensor
 from surestep._torch_private import MetadataGuard, matches, metadata_guard
 from surestep.backends.contract import FallbackWarning, Span
 from surestep.sharding import shards, subclasses
-from surestep.state import residual
-from surestep.state.formats import BLOCK, REAL_DTYPES, RESIDUAL
+from surestep.state import offload, residual
+from surestep.state.formats import BLOCK, CODED, REAL_DTYPES, RESIDUAL, SlotFormat
 from surestep.state.keeper import Entry, Keeper, StateError
-from surestep.state.layout import fits_storage, has_address, overlaps_itself
+from surestep.state.layout import Layout, fits_storage, has_address, overlaps_itself
 from surestep.state.noise import seed_key
 from surestep.step import live_state
 from surestep.step.inputs import Request, Step
@@ -63,7 +63,7 @@ def _problem(weight: Tensor, grad: Tensor) -> str | None:
 
 def require_sound(label: str, weight: Tensor, grad: Tensor) -> None:
     """Raise unless this local weight can be updated with this local gradient."""
-    if problem := _problem(weight, grad):
+    if problem := _problem(weight, weight if grad.dtype == CODED else grad):
         raise RuntimeError(f"{label} {problem}.")
 
 
@@ -72,6 +72,7 @@ def _member(position: int, step: Step, request: Request, entry: Entry, keeper: K
     require_sound(request.label, weight, grad)
     if any(placement.is_partial() for placement in getattr(request.param, "placements", ())):
         raise RuntimeError(f"{request.label} is a Partial DTensor. Shard or replicate it.")
+    offload.require(request.options.offload_state, weight.device)
     try:
         layout = keeper.layout(entry, weight, request.format)
         stale = live_state.stale_keys(request, entry, keeper, layout, weight.device)
@@ -80,6 +81,12 @@ def _member(position: int, step: Step, request: Request, entry: Entry, keeper: K
             f"The optimizer state of {request.label} does not fit it: {error}. Mend that "
             "entry of optimizer.state, or delete it to start this parameter afresh."
         ) from None
+    is_readable = isinstance(request.format, SlotFormat) and layout == Layout.of(weight)
+    if grad.dtype == CODED and not is_readable:
+        raise RuntimeError(
+            f"The 8-bit gradient of {request.label} was encoded for another optimizer, or for "
+            "other strides. Call zero_grad(), and compute it anew."
+        )
     first, form = shards.flat_offset(request.param, layout.order), request.format
     span = Span(
         form.count(layout), request.group, seed_key(request.options.seed), first // BLOCK, True

@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from surestep._torch_private import MetadataGuard, matches, metadata_guard
-from surestep.backends.contract import FIRST_BUFFER, STEP, WEIGHT, Addresses, Span, table_of
-from surestep.state.formats import BLOCK, Format
+from surestep.backends.contract import FIRST_BUFFER, STEP, UNITS, WEIGHT, Addresses, Span, table_of
+from surestep.state.formats import BLOCK, GRAD_CODES, Format
 from surestep.state.keeper import Entry
 from surestep.state.layout import Layout, extent
 from surestep.step.inputs import Step
@@ -71,15 +71,16 @@ def remember(members: Iterable[Member], step: Step, entries: Sequence[Entry]) ->
 
 
 def address_table(members: list[Member], form: Format) -> Addresses:
-    """Return the addresses for a kernel of this format, less those of the gradients."""
+    """Return the addresses for a kernel of this format, with each gradient at address 0."""
     table = np.zeros((len(members), FIRST_BUFFER + len(form.buffers)), np.int64)
+    lengths: Any = np.array([member.span.length for member in members], np.int64)
+    table[:, UNITS] = GRAD_CODES.nbytes(lengths, BLOCK)
     if not all(member.pointers for member in members):  # For the norm, before there is any state.
         return table
     keys, pointers = (
         members[0].format.keys,
         table_of([member.pointers[: None if form.buffers else 2] for member in members]),
     )
-    lengths: Any = np.array([member.span.length for member in members], np.int64)
     table[:, WEIGHT], table[:, STEP] = pointers[:, 0], pointers[:, 1]
     for column, buffer in enumerate(form.buffers, FIRST_BUFFER):
         table[:, column] = pointers[:, 1 + keys.index((buffer.follows or buffer).key)]

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from surestep._torch_private import copy_all
 from surestep.backends import devices, portable
-from surestep.backends.contract import GRAD, NO_SIDE, STEP, WEIGHT, Addresses, SideData, Span
+from surestep.backends.contract import GRAD, NO_SIDE, UNITS, WEIGHT, Addresses, SideData, Span
 from surestep.rules.declarations import GRAD_SCALE
 from surestep.rules.expressions import COLUMN, ROW
-from surestep.state.formats import BLOCK, Buffer
+from surestep.state.formats import BLOCK, CODED, Buffer
 from surestep.step import staging
 from surestep.step.batches import Batch
 from surestep.step.inputs import Step
@@ -137,7 +137,8 @@ class Staged(InPieces):
             for column, base in bases.items():
                 table[:, column] += base.data_ptr()
             if GRAD not in bases:
-                table[:, GRAD] += [step.grads[p.member.position].data_ptr() for p in chunk.pieces]
+                pointers = [step.grads[p.member.position].data_ptr() for p in chunk.pieces]
+                table[:, [GRAD, UNITS]] += np.array(pointers, np.int64)[:, None]
             for column in copied:
                 chunk.gather(homes[column], bases[column])
             launch(table, step.hyper, side)
@@ -188,8 +189,12 @@ class Portable(InPieces):
             return step.weights if stream.key == "weight" else step.grads
         homes, first = {}, stream.follows
         for member in self.members:
-            entry = step.state[step.params[member.position]]
-            home = member.state_tensor(entry, (first or stream).key)
+            param, key = step.params[member.position], (first or stream).key
+            home = (
+                step.grads[member.position]
+                if key == "grad"
+                else member.state_tensor(step.state[param], key)
+            )
             start = first and first.nbytes(member.span.length, BLOCK)
             homes[member.position] = home[start:].view(stream.dtype) if first else home
         return homes
@@ -202,7 +207,7 @@ class Portable(InPieces):
         def carry(chunk: Chunk, column: int, array: Tensor, is_back: bool) -> Tensor:
             flat = array.reshape(-1)
             if scratch is None or streams[column].key != self._scratch:
-                buffer = streams[column] if column > STEP else None
+                buffer = streams[column] if column > GRAD or array.dtype == CODED else None
                 (chunk.scatter if is_back else chunk.gather)(homes[column], flat, buffer)
                 return array
             shared = [scratch[self._shifts[m] + a :][: b - a] for m, a, b, _ in chunk.pieces]

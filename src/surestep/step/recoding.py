@@ -82,6 +82,6 @@ class KernelConverter(Converter):
 def _run(kernel: Kernel, values: Tensor, codes_and_scales: list[Tensor]) -> None:
     """`values` stand in for both the weight and the gradient. Each rule uses one of the two."""
     counter = torch.zeros(1, dtype=torch.float32, device=values.device)
-    addresses = [each.data_ptr() for each in (values, values, counter, *codes_and_scales)]
+    addresses = [x.data_ptr() for x in (values, values, values, counter, *codes_and_scales)]
     launch = kernel.bind([Span(len(values), group=0, noise_key=0, noise_block=0, is_last=False)])
     launch(np.array([addresses], np.int64), Hyper(np.ones((1, Copy.width())), {}))

@@ -9,7 +9,7 @@ from torch import Tensor
 from surestep import backends
 from surestep.backends.contract import FallbackWarning, UnavailableError, Variant
 from surestep.rules.cuts import NORM
-from surestep.state.formats import HALF_DTYPES, REAL_DTYPES, slot_format
+from surestep.state.formats import CODED, HALF_DTYPES, REAL_DTYPES, slot_format
 from surestep.state.layout import Layout, has_address
 from surestep.step.inputs import Request
 
@@ -32,10 +32,14 @@ def scratch_dtype(weight: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
+def norm_variant(grad_dtype: torch.dtype) -> Variant:
+    dtype = REAL_DTYPES.get(grad_dtype, torch.float32)
+    return Variant(NORM, slot_format((), dtype, 0, None, "nearest"), dtype, grad_dtype, False)
+
+
 def for_norm(route: Route, is_dense: bool) -> Route:
     """Return the route on which the gradients of this one are measured."""
-    dtype = route.variant.grad_dtype
-    variant = Variant(NORM, slot_format((), dtype, 0, None, "nearest"), dtype, dtype, False)
+    variant = norm_variant(route.variant.grad_dtype)
     choice = backends.choose(route.backend, variant, route.device, route.addressable)
     if choice.reason and route.choice.kernel:
         message = f"surestep measures the gradients with slower torch ops: {choice.reason}."
@@ -51,7 +55,7 @@ def routes(request: Request, weight: Tensor, grad: Tensor, layout: Layout) -> tu
     addressable = has_address(weight) and has_address(grad)
     for rule in request.rule.kernels:
         operands = {"weight": weight, "grad": grad}
-        dtypes = {name: REAL_DTYPES[tensor.dtype] for name, tensor in operands.items()}
+        dtypes = {name: REAL_DTYPES.get(x.dtype, CODED) for name, x in operands.items()}
         form, is_final = request.format, rule.scratch != "weight"
         form = form.part_for(rule, is_final)
         if rule.scratch:
@@ -69,8 +73,9 @@ def routes(request: Request, weight: Tensor, grad: Tensor, layout: Layout) -> tu
         except UnavailableError as error:
             raise UnavailableError(f"{request.label}: {error}") from error.__cause__
         stages_weight, stages_grad = (
-            choice.kernel is None or not (name == rule.scratch or layout.is_dense(tensor))
-            for name, tensor in operands.items()
+            choice.kernel is None
+            or not (name == rule.scratch or x.dtype == CODED or layout.is_dense(x))
+            for name, x in operands.items()
         )
         found.append(
             Route(variant, device, choice, stages_weight, stages_grad, addressable, options.backend)

@@ -121,9 +121,11 @@ def _row(request: Request, entry: Entry, keeper: Keeper) -> ParameterReport:
         cause = "fp64 and complex weights" if is_wide else f"under {MIN_QUANTISED:,} elements"
         is_rules = not is_wide and param.numel() >= MIN_QUANTISED
         notes.append("the rule needs this width" if is_rules else f"{cause}: full-width state")
+    if request.options.offload_state and not weight.is_cpu:
+        notes.append("state in pinned host memory")
     grad = weight if param.grad is None or param.grad.is_sparse else shards.local(param.grad)
     try:
-        found = routes(request, weight, subclasses.unwrapped(grad), layout)
+        found = routes(request, weight, shards.for_kernels(grad, weight), layout)
     except UnavailableError as error:
         return ParameterReport(*facts, form.name, form.nbytes(layout), "none", str(error))
     choice = next((r.choice for r in found if r.choice.kernel is None), found[0].choice)

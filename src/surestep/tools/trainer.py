@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from surestep.core import wrappers
-from surestep.core.optimizer import FusedOptimizer
+from surestep.core.optimizer import FusedOptimizer, require_ours
 from surestep.groups import guests
 from surestep.groups.names import all_params
 from surestep.groups.options import Group
@@ -190,6 +190,7 @@ class _Check:
                 "This trainer has built an optimizer of its own, and not by create_optimizer(), so "
                 "use() has no effect. Build one of surestep's where it does that."
             )
+        require_ours(optimizer, "use")._follow_gradients()  # FSDP2 has replaced the parameters.
 
 
 def use(trainer: Trainer, optimizer: type[FusedOptimizer] = AdamW, **options: Any) -> Trainer:

@@ -20,6 +20,7 @@ from surestep.rules.declarations import Code, Side
 from surestep.rules.lion import Lion
 from surestep.rules.muon import Descent, Momentum
 from surestep.rules.sgd import SGD
+from surestep.step.routes import norm_variant
 from tests.rules.every_sum import EverySum
 from tests.rules.invented import TwoSpeedRule
 from tests.support import BF16, FP16, FP32, micro_variant, variant
@@ -49,6 +50,10 @@ VARIANTS = {
     "micro fp64": micro_variant(FP64, "nearest", 16),
     "micro bf16 compensated": micro_variant(BF16, "compensated", 32),
 }
+VARIANTS |= {
+    name: row for name, row in instructions.ROWS.items() if re.match("ema|acc|.*coded", name)
+}
+VARIANTS["coded norm"] = norm_variant(torch.uint8)
 VARIANTS["norm"] = variant(BF16, None, rule=NORM)
 for name, kind, dtype, options in [
     ("prodigy 4-bit", surestep.Prodigy, BF16, {"state_bits": 4, "slice_p": 11}),

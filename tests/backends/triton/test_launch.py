@@ -22,7 +22,7 @@ if INTERPRETER not in TARGETS:
 from surestep.backends.triton import kernel, port, source
 
 VARIANT = variant(FP32, 32)
-ADDRESSES = np.arange(10, dtype=np.int64).reshape(2, 5) * 4096
+ADDRESSES = np.arange(12, dtype=np.int64).reshape(2, 6) * 4096
 
 
 class Gpus:
@@ -150,7 +150,7 @@ def test_tiles_cover_more_than_2_to_the_31_elements(gpus):
 
 def test_the_kernel_uses_64_bit_offsets():
     # The last tile of a span of 2^32 elements, whose addresses are set back by as much.
-    tensors = [torch.ones(5), torch.ones(5), torch.zeros(()), torch.zeros(5), torch.zeros(5)]
+    tensors = [*torch.ones(3, 5), torch.zeros(()), torch.zeros(5), torch.zeros(5)]
     addresses = np.array([[t.data_ptr() - 4 * 2**32 * t.dim() for t in tensors]], np.int64)
     launch = kernel.load(VARIANT, torch.device("cpu")).bind([Span(2**32 + 5, 0, 0, 0, True)])
     tables = launch._tables
@@ -161,7 +161,7 @@ def test_the_kernel_uses_64_bit_offsets():
 
 @pytest.mark.parametrize("dtype", [FP32, torch.float64, torch.bfloat16, torch.float16])
 def test_a_tensor_lr_is_read_in_the_kernel(dtype, monkeypatch):
-    tensors = [torch.ones(5), torch.ones(5), torch.zeros(()), torch.zeros(5), torch.zeros(5)]
+    tensors = [*torch.ones(3, 5), torch.zeros(()), torch.zeros(5), torch.zeros(5)]
     launch = kernel.load(VARIANT, torch.device("cpu")).bind([Span(5, 0, 0, 0, True)])
     table = Hyper(
         np.array([[1, 1, 0, 0.9, 0.999, 0, 0]]), {(0, 2): torch.tensor(0.25, dtype=dtype)}

@@ -29,8 +29,7 @@ from surestep.backends.llvm.simd import (
     select,
 )
 from surestep.backends.llvm.tile import TILE, Kept, Tile
-from surestep.rules.declarations import Code
-from surestep.state.codecs import FINE_CARRY, FINE_LEAST_SCALE, FINE_TOP, POISONED, SMALLEST_SCALE
+from surestep.state.codecs import FINE_CARRY, FINE_LEAST_SCALE, FINE_TOP, POISONED
 from surestep.state.formats import BLOCK, scales_key
 from surestep.state.halves import MAGNITUDE, SIGN
 
@@ -122,12 +121,16 @@ class Bfloat16(Plain):
         )
 
 
-def _larger(a: Value, b: Value) -> Value:
+def with_sign(magnitude: Value, value: Value) -> Value:
+    return (magnitude.view(I32) | (value.view(I32) & SIGN)).view(F32)
+
+
+def larger(a: Value, b: Value) -> Value:
     """Compare bit patterns without a sign, so that NaN is the largest."""
     return a.intrinsic("umax", b)
 
 
-class _Quantised(Plain):
+class Quantised(Plain):
     def scale_of(self, block: Value) -> Array:
         return self.work.block_of(scales_key(self.key), block)
 
@@ -137,11 +140,11 @@ class _Quantised(Plain):
         self.kept: list[Kept] = []
 
     def collect(self, value: Value, magnitude: Value) -> None:
-        self.largest: Value = _larger(self.largest, magnitude) if self.kept else magnitude
+        self.largest: Value = larger(self.largest, magnitude) if self.kept else magnitude
         self.kept.append(self.tile.keep(value))
 
 
-class _EightBit(_Quantised):
+class _EightBit(Quantised):
     """After rounding, a value's upper 16 bits hold it, so twice as many lanes fit in a register."""
 
     mantissa: int
@@ -161,7 +164,7 @@ class _EightBit(_Quantised):
         self.collect(rounded, rounded & self.magnitude_bits)
 
     def close(self) -> None:
-        top = self.largest.reduce(_larger) >> 7
+        top = self.largest.reduce(larger) >> 7
         scale = top.intrinsic("usub.sat", 15)
         self.scale[0] = (scale | (top >= 255).to(I16, signed=True)).to(I8)
         self.lowest = self.tile.keep(scale << 7)
@@ -210,7 +213,7 @@ class Fine8(_EightBit):
         self.collect(value, value.view(I32) & MAGNITUDE)
 
     def close(self) -> None:
-        top = (self.largest.reduce(_larger) + FINE_CARRY) >> 23
+        top = (self.largest.reduce(larger) + FINE_CARRY) >> 23
         scale = maximum(top - 3, FINE_LEAST_SCALE)
         self.scale[0] = (scale | (top >= 255).to(I32, signed=True)).to(I8)
         self.lowest = self.tile.keep(scale << 23)
@@ -219,8 +222,8 @@ class Fine8(_EightBit):
         start, uppers = self.lowest(), []
         for kept, noise in zip(self.kept, self.noise().values()):
             magnitude = abs(value := kept())
-            folded = maximum(fma(magnitude, 0.5, start.view(F32)), magnitude).view(I32)
-            signed = folded | (value.view(I32) & SIGN)
+            folded = maximum(fma(magnitude, 0.5, start.view(F32)), magnitude)
+            signed = with_sign(folded, value).view(I32)
             uppers.append(self.order.from_upper_halves(signed + noise.for_state(self.noise_bits)))
         above = concatenate(uppers) - (start >> 16).to(I16)
         counts = minimum((above & 0x7FFF) >> 2, FINE_TOP)
@@ -240,116 +243,3 @@ class Unsigned8(_EightBit):
 
     def write(self, block: Value) -> None:
         self.codes_of(block)[0] = self.count(concatenate([kept() for kept in self.kept]))
-
-
-def pack_nibbles(levels: list[Value]) -> Value:
-    """Return the whole parts of floats, two a byte, as low + 16 * high modulo 256."""
-    codes = concatenate([level.to(I32) for level in levels])
-    low, high = codes.shuffle(range(BLOCK // 2)), codes.shuffle(range(BLOCK // 2, BLOCK))
-    return (low + (high << 4)).to(I8)
-
-
-def load_nibbles(codes: Array, offset: int) -> Value:
-    half, offset = divmod(offset, BLOCK // 2)
-    packed = codes.load(offset).to(I32)
-    return packed >> 4 if half else packed & 15
-
-
-class _FourBit(_Quantised):
-    """The scales of a whole tile are worked out at once, one block a lane."""
-
-    top: float
-
-    def open(self, block: Value) -> None:
-        super().open(block)
-        self.unit = halves.widen(self.scale[0], torch.bfloat16) * (1 / self.top)
-
-    def close(self) -> None:
-        self.maxima = self.tile.function.scratch(I32, TILE * 8)
-        self.maxima[self.tile.row * 8] = self.largest.reduce(_larger, to=8)
-
-    def settle(self) -> None:
-        bits = self.maxima.load(0, TILE * 8).reduce_runs(_larger, to=TILE)
-        largest = (bits & MAGNITUDE).view(F32)
-        largest = select(largest < SMALLEST_SCALE, 0.0, largest)
-        largest = select(largest.equals(math.inf), math.nan, largest)
-        self.scales, self.factors = (self.tile.function.scratch(t, TILE) for t in (I16, F32))
-        noise = self.hashes.load(0, TILE) >> 16
-        self.scales[0] = halves.round_stochastic(largest, torch.bfloat16, noise, is_tame=False)
-        stretch = select(largest > 0.0, self.top / largest, largest.constant(0.0))
-        self.factors[0] = self.factor(stretch)
-
-    def factor(self, stretch: Value) -> Value:
-        """Return what `level` needs, given what takes the largest magnitude to `top`."""
-        return stretch
-
-    def level(self, kept: Value, factor: Value, noise: Noise) -> Value:
-        raise NotImplementedError
-
-    def packed(self, block: Value) -> Value:
-        """Write the block's scale, and return its levels, two a byte."""
-        self.scale_of(block)[0], factor = self.scales[self.tile.row], self.factors[self.tile.row]
-        pairs = zip(self.kept, self.noise().values())
-        levels = [self.level(kept(), factor, noise) for kept, noise in pairs]
-        return self.order.to_memory(pack_nibbles(levels))
-
-
-class Signed4(_FourBit):
-    top = 49.0
-
-    def load(self, offset: int) -> Value:
-        half, offset = divmod(offset, BLOCK // 2)
-        codes = self.codes.load(offset).to(I16, signed=True)
-        level = codes.shift_signed(4) if half else (codes << 12).shift_signed(12)
-        square = level * select(level < 0, -level, level)
-        return self.order.to_upper_halves(square).shift_signed(16).to(F32)
-
-    def store(self, offset: int, value: Value) -> None:
-        self.collect(value, value.view(I32) & MAGNITUDE)
-
-    def level(self, kept: Value, factor: Value, noise: Noise) -> Value:
-        u = noise.fraction_plus(3) - 8.0
-        square = fma(abs(kept), factor, fma(u, u, -u))
-        root = square.view(I32).intrinsic("smax", 0).view(F32).sqrt()
-        return (root.view(I32) | (kept.view(I32) & SIGN)).view(F32) + noise.fraction_plus(3)
-
-    def write(self, block: Value) -> None:
-        self.codes_of(block)[0] = self.packed(block) ^ 0x88
-
-
-class Unsigned4(_FourBit):
-    top = 65536.0
-
-    def load_root(self, offset: int) -> Value:
-        half, offset = divmod(offset, BLOCK // 2)
-        codes = self.codes.load(offset).to(I16)
-        level = (codes >> 4 if half else codes & 15) + 1
-        return (self.order.to_upper_halves(level * level) >> 16).to(F32)
-
-    def load(self, offset: int) -> Value:
-        return self.load_root(offset) * self.load_root(offset)
-
-    def store(self, offset: int, value: Value) -> None:
-        # A rule that has taken this root already shares it.
-        self.collect(value.sqrt(), value.view(I32))
-
-    def factor(self, stretch: Value) -> Value:
-        return stretch.sqrt()
-
-    def level(self, kept: Value, factor: Value, noise: Noise) -> Value:
-        return maximum((kept * factor).sqrt() + noise.fraction_plus(0), 2.0)
-
-    def write(self, block: Value) -> None:
-        self.codes_of(block)[0] = self.packed(block) - 0x22
-
-
-CODECS: dict[tuple[int, Code], type[Plain]] = {
-    **{(bits, code): Plain for bits in (64, 32) for code in Code},
-    (16, Code.SIGNED): Bfloat16,
-    (16, Code.UNSIGNED): Bfloat16,
-    (8, Code.SIGNED): Signed8,
-    (8, Code.FINE): Fine8,
-    (8, Code.UNSIGNED): Unsigned8,
-    (4, Code.SIGNED): Signed4,
-    (4, Code.UNSIGNED): Unsigned4,
-}

@@ -17,7 +17,7 @@ from surestep.backends.llvm.compiler import has_avx512
 from surestep.backends.llvm.lanes import Order
 from surestep.backends.llvm.noise import SpanNoise
 from surestep.backends.llvm.simd import F32, F64, I8, I64, Array, Function, Value, Variable, select
-from surestep.state.formats import BLOCK, RESIDUAL, Buffer
+from surestep.state.formats import BLOCK, CODED, GRAD_UNITS, RESIDUAL, Buffer
 
 # The fields of a job, all int64: two counters, two counts, and the addresses of four tables.
 NEXT_TASK, DONE_TASKS, TASK_COUNT, SPAN_COUNT, TASKS, SPANS, ADDRESSES, HYPER = range(8)
@@ -29,8 +29,8 @@ AREA_FIELDS = 4
 TASK_FIELDS = 3
 """A task is a span's index, and the start and length of a part of it."""
 
-_BLOCKS_AHEAD = 4
-"""From 2 to 8 gain about a twentieth with narrow state, and lose as much with fp32 state."""
+_BLOCKS_AHEAD = 12
+"""Over a tile, whose salts are read first. That gains with narrow state, and loses with fp32."""
 
 _GROUP, _NOISE_KEY, _NOISE_BLOCK, _IS_LAST, _START, _PHASE = (
     Span._fields.index(name)
@@ -84,6 +84,11 @@ class Work:
 
     def gradient(self, index: Value) -> Value:
         stored = self.arrays["grad"].load(index)
+        if self.variant.grad_dtype == CODED:
+            return (
+                halves.signed_square(stored, self.order)
+                * self.arrays[GRAD_UNITS.key][index // BLOCK]
+            )
         return self.narrow(halves.widen(stored, self.variant.grad_dtype, self.order))[0]
 
     def block_of(self, key: str, block: Value) -> Array:
@@ -113,7 +118,7 @@ def _block_bytes(buffer: Buffer) -> int:
 
 
 def is_narrow(variant: Variant) -> bool:
-    return all(stream.real_dtype.itemsize <= 2 for stream in variant.streams.values())
+    return all(b.follows or b.real_dtype.itemsize <= 2 for b in variant.streams.values())
 
 
 def _order(variant: Variant) -> Order:

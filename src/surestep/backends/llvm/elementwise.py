@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from surestep.backends.contract import Variant
 from surestep.backends.llvm import side
-from surestep.backends.llvm.codecs import CODECS, Plain, Sampled, Unsigned4
+from surestep.backends.llvm.codecs import Bfloat16, Fine8, Plain, Sampled, Signed8, Unsigned8
 from surestep.backends.llvm.driver import Work, is_narrow
 from surestep.backends.llvm.noise import Noise, next_hashes
 from surestep.backends.llvm.ops import OPS
+from surestep.backends.llvm.root_codecs import Root8, Signed4, Unsigned4
 from surestep.backends.llvm.simd import (
     F32,
     F64,
@@ -20,12 +21,24 @@ from surestep.backends.llvm.simd import (
 )
 from surestep.backends.llvm.tile import TILE, Tile
 from surestep.rules import tracing
-from surestep.rules.declarations import Slot
+from surestep.rules.declarations import Code, Slot
 from surestep.rules.expressions import ELEMENT, ROW, Expr, Rate, apply, leaf, nodes
 from surestep.rules.tracing import Program, evaluate, passes_on_overflow, stored
 from surestep.rules.vocabulary import sqrt
 from surestep.state.formats import BLOCK, SlotFormat
 from surestep.state.noise import nearest_hash
+
+CODECS: dict[tuple[int, Code], type[Plain]] = {
+    **{(bits, code): Plain for bits in (64, 32) for code in Code},
+    (16, Code.SIGNED): Bfloat16,
+    (16, Code.UNSIGNED): Bfloat16,
+    (8, Code.SIGNED): Signed8,
+    (8, Code.FINE): Fine8,
+    (8, Code.ROOT): Root8,
+    (8, Code.UNSIGNED): Unsigned8,
+    (4, Code.SIGNED): Signed4,
+    (4, Code.UNSIGNED): Unsigned4,
+}
 
 
 def _codec(form: SlotFormat, slot: Slot) -> type[Plain]:

@@ -82,6 +82,12 @@ def widen(stored: Value, dtype: torch.dtype, order: Order = IN_MEMORY_ORDER) -> 
     return order.to_lanes(stored)
 
 
+def signed_square(codes: Value, order: Order) -> Value:
+    """Return the levels of the root code."""
+    level = order.to_lanes(codes).to(I32, signed=True).to(F32)
+    return level * abs(level)
+
+
 def round_nearest(x: Value, dtype: torch.dtype, order: Order = IN_MEMORY_ORDER) -> Value:
     if dtype == torch.float16 and converts_fp16():
         return order.to_memory(x.to(F16).view(I16))

@@ -6,8 +6,8 @@ from functools import reduce
 import torch
 
 from surestep.backends.llvm import halves
-from surestep.backends.llvm.codecs import load_nibbles, pack_nibbles
 from surestep.backends.llvm.driver import Work
+from surestep.backends.llvm.root_codecs import load_nibbles, pack_nibbles
 from surestep.backends.llvm.selection import Selection
 from surestep.backends.llvm.simd import (
     F32,

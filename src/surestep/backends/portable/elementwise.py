@@ -9,11 +9,11 @@ from surestep.backends.contract import SideData, Variant
 from surestep.backends.portable import side
 from surestep.backends.portable.driver import Work
 from surestep.rules import tracing
-from surestep.rules.declarations import Slot
+from surestep.rules.declarations import Code, Slot
 from surestep.rules.expressions import Expr, Rate, nodes
 from surestep.state import halves, noise
 from surestep.state.codecs import CODECS
-from surestep.state.formats import BLOCK, SlotFormat, scales_key
+from surestep.state.formats import BLOCK, CODED, GRAD_UNITS, SlotFormat, scales_key
 
 OPS: tracing.Ops = {
     "add": torch.add,
@@ -78,6 +78,8 @@ def _outputs(work: Work) -> tuple[list[Tensor], Tensor | int]:
         match leaf.op:
             case "weight":
                 return work.load_weights()
+            case "gradient" if variant.grad_dtype == CODED:
+                return CODECS[8, Code.ROOT].decode(work.arrays["grad"], work.arrays[GRAD_UNITS.key])
             case "gradient":
                 return work.narrow(work.arrays["grad"])[0]
             case "remaining":

@@ -26,13 +26,17 @@ from surestep.state import codecs
 
 POISONED, SMALLEST_SCALE = tl.constexpr(codecs.POISONED), tl.constexpr(codecs.SMALLEST_SCALE)
 FINE, FINE_TOP = tl.constexpr(Code.FINE.value), tl.constexpr(codecs.FINE_TOP)
+ROOT = tl.constexpr(Code.ROOT.value)
 FINE_CARRY, FINE_LEAST_SCALE = map(tl.constexpr, (codecs.FINE_CARRY, codecs.FINE_LEAST_SCALE))
 
 
 @triton.jit
-def _decode8(codes: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
+def _decode8(codes: tl.tensor, stored: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
+    scale = stored.to(tl.int32)
     is_poisoned = scale == POISONED
-    if SIGNED == FINE:
+    if SIGNED == ROOT:
+        values = codes.to(tl.float32) * tl.abs(codes.to(tl.float32)) * stored
+    elif SIGNED == FINE:
         folded = floats(((codes << 18) & (0x7F << 18)) | (128 << 23))
         level = floats(bits(tl.minimum(folded, tl.fma(folded, 2.0, -4.0))) | (codes & SIGN))
         values = level * (floats(tl.where(is_poisoned, NAN_FIXED, scale << 23)) * 0.5)
@@ -86,18 +90,34 @@ def _decode4(codes: tl.tensor, scale: tl.tensor, SIGNED: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _stretch(magnitude: tl.tensor, TOP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return each block's largest value, and the factor that takes it to TOP."""
+    largest = floats(tl.max(magnitude, axis=1))
+    largest = tl.where(largest < SMALLEST_SCALE, 0.0, largest)
+    largest = tl.where(largest == float("inf"), float("nan"), largest)
+    # A block with a non-finite value gets arbitrary codes, and its scale makes them all NaN.
+    return largest, tl.where(largest > 0, tl.full(largest.shape, TOP, tl.float32) / largest, 0.0)
+
+
+@triton.jit
+def _encode_root(
+    x: tl.tensor, hashes: tl.tensor, STRIDE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    largest, stretch = _stretch(bits(x) & MAGNITUDE, 127.0 * 127.0)
+    u = (fraction_plus(hashes, 128, STRIDE) - 128) + 2.0**-17
+    root = tl.sqrt(tl.maximum(tl.fma(tl.abs(x), stretch[:, None], tl.fma(u, u, -u)), 0.0))
+    level = floats(bits(tl.minimum(root + u, 127.0)) | (bits(x) & SIGN))
+    return level.to(tl.int32).to(tl.uint8), bits(largest * (1 / (127.0 * 127.0)))
+
+
+@triton.jit
 def _encode4(
     x: tl.tensor, hashes: tl.tensor, SIGNED: tl.constexpr, STRIDE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the codes, in the lowest bits of other numbers, and the scales."""
     # An unsigned value has its sign bit set only if it is NaN, and is then the largest too.
     magnitude = bits(x) & MAGNITUDE if SIGNED else x.to(tl.uint32, bitcast=True)
-    largest = floats(tl.max(magnitude, axis=1))
-    largest = tl.where(largest < SMALLEST_SCALE, 0.0, largest)
-    largest = tl.where(largest == float("inf"), float("nan"), largest)
-    top = tl.full(largest.shape, 49.0 if SIGNED else 65536.0, tl.float32)
-    # A block with a non-finite value gets arbitrary codes, and its scale makes them all NaN.
-    stretch = tl.where(largest > 0, top / largest, 0.0)
+    largest, stretch = _stretch(magnitude, 49.0 if SIGNED else 65536.0)
     # Between 128 and 256 a float's last place is 2^-16. So the sum's rounding adds the noise's
     # missing half place, and its whole part is its third byte.
     if SIGNED:
@@ -131,7 +151,7 @@ def load_slot(
         x = load_floats(address, start, offsets, count, CODE, RUN)
     else:
         blocks = tl.cdiv(count, BLOCK)
-        SCALE: tl.constexpr = tl.uint8 if BITS == 8 else tl.int16
+        SCALE: tl.constexpr = tl.float32 if SIGNED == ROOT else tl.uint8 if BITS == 8 else tl.int16
         scales = memory.pointer(tl.load(row + COLUMN + 1), start // BLOCK, SCALE, 1)
         scale = memory.load(scales, tl.arange(0, ROWS), blocks, 1)
         if BITS == 8:
@@ -141,7 +161,7 @@ def load_slot(
                 count,
                 RUN,
             )
-            x = _decode8(codes.to(tl.int32), scale.to(tl.int32)[:, None], SIGNED)
+            x = _decode8(codes.to(tl.int32), scale[:, None], SIGNED)
         else:
             codes = memory.load_nibbles(address, start, offsets, blocks * BLOCK, SIGNED, RUN)
             x = _decode4(codes, widen(scale, BF16)[:, None], SIGNED)
@@ -165,12 +185,12 @@ def load_slot_at(
         CODE: tl.constexpr = BF16 if BITS == 16 else FP32 if BITS == 32 else FP64
         x = load_floats(address, start, at, count, CODE, RUN)
     else:
-        SCALE: tl.constexpr = tl.uint8 if BITS == 8 else tl.int16
+        SCALE: tl.constexpr = tl.float32 if SIGNED == ROOT else tl.uint8 if BITS == 8 else tl.int16
         scales = memory.pointer(tl.load(row + COLUMN + 1), start // BLOCK, SCALE, 1)
         scale = tl.load(scales + at // BLOCK, at < count, other=0)
         if BITS == 8:
             base = memory.pointer(address, start, tl.int8 if SIGNED else tl.uint8, RUN)
-            x = _decode8(memory.load(base, at, count, RUN).to(tl.int32), scale.to(tl.int32), SIGNED)
+            x = _decode8(memory.load(base, at, count, RUN).to(tl.int32), scale, SIGNED)
         else:
             codes = memory.load_nibbles(
                 address, start, at, tl.cdiv(count, BLOCK) * BLOCK, SIGNED, 1
@@ -202,7 +222,9 @@ def store_slot(
     else:
         blocks = tl.cdiv(count, BLOCK)
         if BITS == 8:
-            if SIGNED == FINE:
+            if SIGNED == ROOT:
+                codes, scale = _encode_root(x, hashes, STRIDE)
+            elif SIGNED == FINE:
                 codes, scale = _encode_fine(x, element_noise(hashes, STRIDE))
             else:
                 codes, scale = _encode8(x, element_noise(hashes, STRIDE), SIGNED)

@@ -6,9 +6,11 @@ import triton
 import triton.language as tl
 
 from surestep.backends.contract import Variant
-from surestep.backends.triton import driver, halves, memory, source
+from surestep.backends.triton import codecs, driver, halves, memory, source
+from surestep.backends.triton.codecs import ROOT
 from surestep.backends.triton.tables import (
     BLOCK,
+    CODED,
     FP64,
     GRAD,
     NOISE_BLOCK,
@@ -57,7 +59,10 @@ def _update_tile(
     weights, residuals = tl.load(row + WEIGHT), tl.load(row + COLUMNS - 1)
     at = memory.tile_offsets(ROWS, BLOCK)
     w = halves.load_weights(weights, residuals, start, at, count, WEIGHT_CODE, ROUNDING, RUN)
-    g = halves.load_floats(tl.load(row + GRAD), start, at, count, GRAD_CODE, RUN).to(REAL)
+    if GRAD_CODE == CODED:
+        g = codecs.load_slot(row, start, count, ROWS, GRAD, 8, ROOT, RUN)
+    else:
+        g = halves.load_floats(tl.load(row + GRAD), start, at, count, GRAD_CODE, RUN).to(REAL)
     remaining = (count - at).to(REAL) if RUN == 1 else tl.full((ROWS, BLOCK), 1, REAL)
     RULE(
         w, g, remaining, coefficients, key, step, blocks, span, row, start, at, count,

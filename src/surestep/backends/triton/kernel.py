@@ -91,9 +91,9 @@ class Kernel:
             "COLUMNS": address_columns(variant),
             "COEFFICIENTS": self.coefficients,
         }
-        grad_code = tables.DTYPE_CODES[variant.grad_dtype]
+        grad_code = tables.DTYPE_CODES.get(variant.grad_dtype, tables.CODED.value)
         rounding = tables.STOCHASTIC if variant.stochastic else tables.NEAREST
-        sizes = [stream.real_dtype.itemsize for stream in variant.streams.values()]
+        sizes = [b.real_dtype.itemsize for b in variant.streams.values() if b.follows is None]
         self.prologue = launcher(
             port,
             driver.prologue,

@@ -17,10 +17,10 @@ import triton
 import surestep
 from surestep.backends.contract import FIRST_BUFFER, GRAD, WEIGHT, Variant
 from surestep.backends.triton import ops, tables
-from surestep.rules.declarations import Slot
+from surestep.rules.declarations import Code, Slot
 from surestep.rules.expressions import ROW, Expr
 from surestep.rules.tracing import evaluate
-from surestep.state.formats import SlotFormat
+from surestep.state.formats import CODED, SlotFormat
 from surestep.state.noise import nearest_hash
 
 _COEFFICIENTS_SIGNATURE = "out, cells, step, row"
@@ -148,6 +148,10 @@ def term(variant: Variant, index: int) -> Any:
             rounding = tables.COMPENSATED if variant.format.compensated else tables.NEAREST
             how = f"{tables.DTYPE_CODES[variant.weight_dtype]}, {rounding.value}, RUN"
             return body.assign(f"halves.load_weights({addresses}, start, at, count, {how})")
+        if leaf.op == "gradient" and variant.grad_dtype == CODED:
+            return body.assign(
+                f"load_slot_at(row, start, at, count, {GRAD}, 8, {Code.ROOT:d}, RUN)"
+            )
         if leaf.op == "gradient":
             how = f"start, at, count, {tables.DTYPE_CODES[variant.grad_dtype]}, RUN"
             return body.assign(f"halves.load_floats(tl.load(row + {GRAD}), {how}).to({real})")

@@ -23,7 +23,7 @@ GRAD_SCALE = tl.constexpr(declarations.GRAD_SCALE)
 CLIP, STEP_NUMBER, FIRST_COEFFICIENT = (tl.constexpr(index) for index in range(3))
 
 # A cell of the hyperparameter table is a dtype's code and an address, or IMMEDIATE and an fp64.
-FP32, BF16, FP16, FP64, IMMEDIATE = (tl.constexpr(code) for code in range(5))
+FP32, BF16, FP16, FP64, IMMEDIATE, CODED = (tl.constexpr(code) for code in range(6))
 DTYPE_CODES = {
     torch.float32: FP32.value,
     torch.bfloat16: BF16.value,

@@ -51,6 +51,7 @@ def orthogonalise(stack: Tensor, iteration: Iteration, factor: float) -> None:
     norms = torch.linalg.vector_norm(stack, dim=(-2, -1), keepdim=True, dtype=wide)
     with torch.autocast(stack.device.type, enabled=False):
         dtype, (_, eps, margin) = product_dtype(stack), iteration
+        eps = max(eps, torch.finfo(wide).tiny)  # Or a zero matrix would give NaN.
         norms = norms * margin + eps if margin else norms.clamp_(min=eps)
         if stack.dtype == wide:
             x = stack.div_(norms).to(dtype)
