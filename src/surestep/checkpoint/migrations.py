@@ -5,8 +5,8 @@ still read as they are. An 8-bit momentum of 0.2.0 has the signed code. Its pick
 `state.compact` tells it from the bytes, so it is converted like state of any other format.
 
 Their pickles also name these, which must stay where they are: the public classes,
-`optimizers.in_backward.BackwardHandle`, `state.coded.rebuild`, `_CompiledForward` and `_Compiler` in
-`compile.blocks`, and `groups.options.Options`.
+`optimizers.in_backward.BackwardHandle`, `state.coded.rebuild`, `_CompiledForward` and `_Compiler`
+in `compile.blocks`, and `groups.options.Options`.
 """
 
 import math
