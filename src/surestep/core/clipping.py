@@ -67,9 +67,8 @@ class Clipper:
         """Raise unless these groups and parameters can be clipped as asked."""
         for key, value in (("max_grad_norm", self.limit), ("grad_norm_group", self.ranks)):
             # ZeRO copies each of its keywords into the groups, even one that is None.
-            if any(
-                key in g and not (value is None and clean(key, g[key]) in (None, 0)) for g in groups
-            ):
+            found = [group[key] for group in groups if key in group]
+            if any(value is not None or clean(key, each) not in (None, 0) for each in found):
                 raise ValueError(
                     f"{key} cannot be set in a parameter group, since the norm is over all "
                     f"groups. Pass it to the constructor, or set optimizer.{key}."

@@ -59,7 +59,7 @@ class FusedOptimizer(CheckpointedOptimizer):
             grads = None
             for hooks in self._in_backward:
                 grads = hooks.finish_step(params, rows, hyper, structures)
-            settings = [*((len(row.group["params"]), row.options) for row in rows), *structures]
+            settings = [(len(group["params"]), options) for group, options, _ in rows] + structures
             requests = partial(self._step_requests, rows)
             step = Step(params, self.state, hyper, settings, requests, grads)
             self._prepare(step, rows)

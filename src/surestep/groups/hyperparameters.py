@@ -106,6 +106,10 @@ class Reader:
         flat, remote = self._cells(groups), {}
         for index in [i for i, value in enumerate(flat) if type(value) is not float]:
             value = flat[index]
+            is_plain = type(value) is Tensor and value.is_cpu and value.numel() == 1
+            if is_plain and type(number := value.item()) is float:  # It would pass every check.
+                flat[index] = number
+                continue
             value = clean("", value) if isinstance(value, str) else value
             _check_kind(self._columns[index % self._width - FIRST_DECLARED], value)
             if not isinstance(value, Tensor):

@@ -4,7 +4,7 @@ A table needs: constant, add, multiply, divide, negate, abs, square, sqrt, power
 clip, and select(a, b, x, y), which is x where a < b and y elsewhere. It may have multiply_add.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from operator import and_
@@ -44,6 +44,18 @@ def hyperparameter(column: int) -> Expr:
 def stored(index: int) -> Expr:
     """Return the value that one of the rule's slots has before the step."""
     return leaf("stored", ELEMENT, index)
+
+
+_FACTOR = hyperparameter(GRAD_SCALE) * hyperparameter(GRAD_SIGN)
+
+
+def gradient_limit(rule: ElementwiseRule) -> Expr:
+    return LARGEST_ROOT / abs(_FACTOR) if rule.scales_gradient else as_expr(LARGEST_ROOT)
+
+
+def screened(rule: ElementwiseRule) -> Expr:
+    """Return the gradient, with zero for a finite one from the limit on, and NaN for infinity."""
+    return GRADIENT * (abs(GRADIENT) < gradient_limit(rule))
 
 
 def sampled(x: Expr, every: int) -> Expr:
@@ -169,16 +181,13 @@ def _guarded(rule: ElementwiseRule, widths: tuple[int, ...]) -> Program:
     s = SimpleNamespace(**{slot.key: stored(i) for i, slot in enumerate(rule.slots)})
     if bits == 4:
         vars(s).update(rule.repair(s, h, STEP))
-    factor = hyperparameter(GRAD_SCALE) * hyperparameter(GRAD_SIGN)
-    g = factor * GRADIENT if rule.scales_gradient else GRADIENT
-    weight, new = rule.update(WEIGHT, g, s, h, STEP)
+
+    def update(g: Expr) -> tuple[Expr, Sequence[Expr]]:
+        return rule.update(WEIGHT, _FACTOR * g if rule.scales_gradient else g, s, h, STEP)
+
+    weight, new = update(GRADIENT)
     if bits <= 8 and any(x.op == "square" for x in nodes(map(as_expr, new))):
-        # A square that overflows would spoil its whole block. Infinity and NaN still get through.
-        limit = LARGEST_ROOT / abs(factor) if rule.scales_gradient else LARGEST_ROOT
-        safe = where(abs(GRADIENT) < limit, GRADIENT, 0 * GRADIENT)
-        weight, new = rule.update(
-            WEIGHT, factor * safe if rule.scales_gradient else safe, s, h, STEP
-        )
+        weight, new = update(screened(rule))  # A square that overflows would spoil its whole block.
     slots = list(map(as_expr, new))
     if len(slots) != len(rule.slots) or any(x.rate != Rate.ELEMENT for x in [weight, *slots]):
         raise TypeError(f"{rule} must return the weight and each of its slots, for each element.")

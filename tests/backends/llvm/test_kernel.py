@@ -69,7 +69,7 @@ def test_fp16_is_converted_by_the_cpus_own_instructions():
     assert re.search("vcvtps2ph|fcvtn", assembly)
 
 
-AVX2 = {"SURESTEP_CPU_NAME": "haswell", "SURESTEP_CPU_FEATURES": ""}
+AVX2 = {"SURESTEP_CPU_NAME": "haswell", "SURESTEP_CPU_FEATURES": "+avx2"}
 AVX512 = {"SURESTEP_CPU_NAME": "skylake-avx512", "SURESTEP_CPU_FEATURES": "+avx512bw"}
 SSE2 = {"SURESTEP_CPU_NAME": "x86-64", "SURESTEP_CPU_FEATURES": ""}
 
@@ -94,16 +94,22 @@ def test_the_kernels_are_right_on_a_narrower_cpu(cpu):
     assert " passed" in run_python("-m", "pytest", "-q", tests, "-k", "llvm and adam", **options)
 
 
+def never(_):
+    return False
+
+
 def test_the_order_of_the_lanes_changes_no_bit(setup, monkeypatch):
     results = []
-    for has_avx512 in (False, True):
-        monkeypatch.setattr(driver, "has_avx512", lambda answer=has_avx512: answer)
+    for avx512, is_narrow in [(False, driver.is_narrow), (True, driver.is_narrow), (True, never)]:
+        monkeypatch.setattr(driver, "has_avx512", lambda answer=avx512: answer)
+        monkeypatch.setattr(driver, "is_narrow", is_narrow)
         monkeypatch.setattr(backends, "choose", backends.choose.__wrapped__)
         monkeypatch.setattr(kernel, "load", kernel.load.__wrapped__)
         train(optimizer := setup.build(setup.params(shapes=[(67, 65)])))
         results.append(snapshot(optimizer))
         monkeypatch.undo()
-    assert_identical(*results)
+    assert_identical(*results[:2])
+    assert_identical(*results[1:])
 
 
 def test_compiling_writes_no_file(tmp_path):

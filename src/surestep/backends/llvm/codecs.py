@@ -1,19 +1,22 @@
 """Loading and storing one slot, as `state.codecs` defines it.
 
-A kernel takes a tile of blocks through two loops. In the first it opens each block, loads and
-stores its vectors, named by their offset, and closes it. A quantised block's codes depend on its
-largest value, so there `store` only collects. Then the kernel settles the tile's scales, and in the
-second loop writes each block. At 16 and 8 bits, stored values must be tame (see `halves.tame`).
+A kernel enters a tile of blocks, and takes it through two loops. In the first it opens each block,
+loads and stores its vectors, named by their offset, and closes it. A quantised block's codes depend
+on its largest value, so there `store` only collects. Then the kernel settles the tile's scales, and
+in the second loop encodes each vector and writes each block. Outside those loops, a vector has one
+block in each lane.
+
+At 16 and 8 bits, stored values must be tame (see `halves.tame`).
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
 from surestep.backends.llvm import halves
 from surestep.backends.llvm.driver import Work
-from surestep.backends.llvm.noise import Noise
+from surestep.backends.llvm.noise import for_state
 from surestep.backends.llvm.simd import (
     F32,
     I8,
@@ -28,39 +31,42 @@ from surestep.backends.llvm.simd import (
     minimum,
     select,
 )
-from surestep.backends.llvm.tile import TILE, Kept, Tile
+from surestep.backends.llvm.tile import Kept, Tile
 from surestep.state.codecs import FINE_CARRY, FINE_LEAST_SCALE, FINE_TOP, POISONED
 from surestep.state.formats import BLOCK, scales_key
-from surestep.state.halves import MAGNITUDE, SIGN
+from surestep.state.halves import SIGN
 
 
 class Plain:
     """fp32 or fp64, and the interface of the other codecs."""
 
-    unit: Value
-    """What a quantised block's `load` counts in."""
-    noise_bits = 32
-    """How many of the lower bits of its hashes the codec uses."""
+    units: Value
+    """What `load` counts in, for each quantised block of the tile."""
+    cut = for_state(16)
 
     def __init__(self, work: Work, tile: Tile, key: str) -> None:
         self.work, self.tile, self.key, self.order = work, tile, key, work.order
-        self.hashes = tile.function.scratch(I32, TILE)
-        """This slot's hash for each block of the tile."""
+
+    def enter(self) -> None:
+        pass
 
     def set_hashes(self, hashes: Value) -> None:
-        self.hashes[0] = hashes if self.noise_bits == 32 else hashes & ((1 << self.noise_bits) - 1)
+        self.hashes, self._cut_hash = hashes, self.tile.each(self.cut.pick(hashes))
 
-    def noise(self) -> dict[int, Noise]:
-        return self.work.noise.vectors(self.hashes[self.tile.row])
+    def noise(self, offset: int) -> Value:
+        return self.work.noise.at(offset, self.cut, self._cut_hash())
 
     def codes_of(self, block: Value) -> Array:
         return self.work.block_of(self.key, block)
 
     def open(self, block: Value) -> None:
-        self.codes, self.noises = self.codes_of(block), self.noise()
+        self.codes = self.codes_of(block)
+
+    def stored(self, offset: int) -> Value:
+        return self.codes.load(offset, self.order.lanes)
 
     def load(self, offset: int) -> Value:
-        return self.codes.load(offset)
+        return self.stored(offset)
 
     def load_root(self, offset: int) -> Value:
         """Return sqrt(load(offset))."""
@@ -73,6 +79,9 @@ class Plain:
         pass
 
     def settle(self) -> None:
+        pass
+
+    def encode(self, offset: int) -> None:
         pass
 
     def write(self, block: Value) -> None:
@@ -110,19 +119,12 @@ class Sampled(Plain):
 
 
 class Bfloat16(Plain):
-    noise_bits = 16
-
     def load(self, offset: int) -> Value:
-        return halves.widen(self.codes.load(offset), torch.bfloat16, self.order)
+        return halves.widen(self.stored(offset), torch.bfloat16, self.order)
 
     def store(self, offset: int, value: Value) -> None:
-        self.codes[offset] = halves.round_stochastic(
-            value, torch.bfloat16, self.noises[offset].for_state(self.noise_bits), True, self.order
-        )
-
-
-def with_sign(magnitude: Value, value: Value) -> Value:
-    return (magnitude.view(I32) | (value.view(I32) & SIGN)).view(F32)
+        noise = self.noise(offset)
+        self.codes[offset] = halves.round_stochastic(value, torch.bfloat16, noise, True, self.order)
 
 
 def larger(a: Value, b: Value) -> Value:
@@ -131,17 +133,59 @@ def larger(a: Value, b: Value) -> Value:
 
 
 class Quantised(Plain):
-    def scale_of(self, block: Value) -> Array:
-        return self.work.block_of(scales_key(self.key), block)
+    def enter(self) -> None:
+        self._scales = self.work.arrays[scales_key(self.key)]
+        self.units = self.units_of(self.tile.load(self._scales))
+
+    def units_of(self, scales: Value) -> Value:
+        raise NotImplementedError
 
     def open(self, block: Value) -> None:
         super().open(block)
-        self.scale = self.scale_of(block)
-        self.kept: list[Kept] = []
+        self.kept: dict[int, Kept] = {}
+        self.encoded: list[Value] = []
 
-    def collect(self, value: Value, magnitude: Value) -> None:
-        self.largest: Value = larger(self.largest, magnitude) if self.kept else magnitude
-        self.kept.append(self.tile.keep(value))
+    def collect(self, offset: int, value: Value, magnitude: Value) -> None:
+        self._largest: Value = larger(self._largest, magnitude) if self.kept else magnitude
+        self.kept[offset] = self.tile.keep(value)
+
+    def close(self) -> None:
+        self._maxima = self.tile.gather(self._largest, larger, 2 * self.order.lanes)
+
+    def settle(self) -> None:
+        self.tile.store(self._scales, self.scales_for(self._maxima()))
+
+    def scales_for(self, largest: Value) -> Value:
+        """Return the scales to store, given the largest magnitudes, and prepare for `level`."""
+        raise NotImplementedError
+
+    def encode(self, offset: int) -> None:
+        self.encoded.append(self.level(self.kept[offset](), offset))
+
+    def level(self, kept: Value, offset: int) -> Value:
+        """Return a collected vector's rounded levels, in the form that `packed` takes."""
+        return kept
+
+    def write(self, block: Value) -> None:
+        self.codes_of(block)[0] = self.packed(concatenate(self.encoded))
+
+    def packed(self, levels: Value) -> Value:
+        """Return the bytes for a block's levels."""
+        raise NotImplementedError
+
+
+def _each_half(tile: Tile, lanes: Value) -> Callable[[int], Value]:
+    """Like `Tile.each`, for so many 16-bit lanes. Only 32 bits spread in a plain load."""
+    doubled = tile.each(lanes.to(I32) * 0x10001)
+    return lambda count: doubled().splat(count // 2).recut(I16)
+
+
+def _to_bytes(counts: Value) -> Value:
+    return minimum(maximum(counts, 0), 255).to(I8)
+
+
+def _sign_bytes(upper: Value) -> Value:
+    return minimum(maximum(upper, -128), 127).to(I8) & 0x80
 
 
 class _EightBit(Quantised):
@@ -150,96 +194,103 @@ class _EightBit(Quantised):
     mantissa: int
     magnitude_bits: int
 
-    def open(self, block: Value) -> None:
-        super().open(block)
-        self.exponent = self.scale[0].to(I32)
-        self.unit = select(self.exponent.equals(POISONED), math.nan, self._unit())
+    def units_of(self, scales: Value) -> Value:
+        exponents = scales.to(I32)
+        return select(exponents.equals(POISONED), math.nan, self._units_of(exponents))
 
-    def _unit(self) -> Value:
-        return self.exponent.view(F32).constant(1.0)
+    def _units_of(self, exponents: Value) -> Value:
+        raise NotImplementedError
 
     def store(self, offset: int, value: Value) -> None:
-        noise = self.noises[offset].for_state(self.noise_bits)
-        rounded = self.order.from_upper_halves(value.view(I32) + noise)
-        self.collect(rounded, rounded & self.magnitude_bits)
+        rounded = self.order.from_upper_halves(value.view(I32) + self.noise(offset))
+        self.collect(offset, rounded, rounded & self.magnitude_bits)
 
-    def close(self) -> None:
-        top = self.largest.reduce(larger) >> 7
-        scale = top.intrinsic("usub.sat", 15)
-        self.scale[0] = (scale | (top >= 255).to(I16, signed=True)).to(I8)
-        self.lowest = self.tile.keep(scale << 7)
+    def scales_for(self, largest: Value) -> Value:
+        top = largest >> 7
+        scales = top.intrinsic("usub.sat", 15)
+        self._lowest = _each_half(self.tile, scales << 7)
+        return (scales | (top >= 255).to(I16, signed=True)).to(I8)
 
     def count(self, rounded: Value) -> Value:
         """Return each magnitude's number of levels above the block's lowest."""
-        above = (rounded & self.magnitude_bits).intrinsic("usub.sat", self.lowest())
-        return minimum(above >> (7 - self.mantissa), 255).to(I8)
+        above = (rounded & self.magnitude_bits) - self._lowest(BLOCK)
+        return _to_bytes(above.shift_signed(7 - self.mantissa))
 
 
 class Signed8(_EightBit):
-    mantissa, magnitude_bits, noise_bits = 3, 0x7FFF, 20
+    mantissa, magnitude_bits, cut = 3, 0x7FFF, for_state(20)
 
-    def _unit(self) -> Value:
+    def _units_of(self, exponents: Value) -> Value:
         # 2^scale is too large for fp32, so 120 of its octaves are applied in `load`.
-        return ((self.exponent + (127 - 120)) << 23).view(F32)
+        return ((exponents + (127 - 120)) << 23).view(F32)
 
     def load(self, offset: int) -> Value:
-        codes = self.codes.load(offset)
+        codes = self.stored(offset)
         if self.order.evens_first:
             bits = self.order.to_upper_halves((codes.to(I16, signed=True) << 4) & 0x87F0)
         else:
             bits = (codes.to(I32, signed=True) << 20) & (SIGN | 0x7F << 20)
         return bits.view(F32) * 2.0**120
 
-    def write(self, block: Value) -> None:
-        rounded = concatenate([kept() for kept in self.kept])
-        counts, signs = self.count(rounded), minimum(maximum(rounded, -128), 127).to(I8) & 0x80
-        self.codes_of(block)[0] = select(counts > 7, counts, counts.constant(0)) | signs
+    def packed(self, levels: Value) -> Value:
+        counts = self.count(levels)
+        return select(counts > 7, counts, counts.constant(0)) | _sign_bytes(levels)
 
 
 class Fine8(_EightBit):
     """Its small values round on a grid that the scale sets, so all wait for the second loop."""
 
-    mantissa, magnitude_bits, noise_bits = 5, 0x7FFF, 18
+    mantissa, magnitude_bits, cut = 5, 0xFFFF, for_state(18)
 
-    def _unit(self) -> Value:
-        return (self.exponent << 23).view(F32) * 0.5
+    def enter(self) -> None:
+        super().enter()
+        self._signs: dict[int, Kept] = {}
+
+    def _units_of(self, exponents: Value) -> Value:
+        return (exponents << 23).view(F32) * 0.5
 
     def load(self, offset: int) -> Value:
-        upper = self.order.to_upper_halves(self.codes.load(offset).to(I16, signed=True) << 2)
+        upper = self.order.to_upper_halves(self.stored(offset).to(I16, signed=True) << 2)
         folded = ((upper & 0x7F << 18) | 128 << 23).view(F32)
         return (minimum(folded, fma(folded, 2.0, -4.0)).view(I32) | (upper & SIGN)).view(F32)
 
     def store(self, offset: int, value: Value) -> None:
-        self.collect(value, value.view(I32) & MAGNITUDE)
+        magnitude = abs(value)
+        self.collect(offset, magnitude, magnitude.view(I32))
+        self._signs[offset] = self.tile.keep(self.order.from_upper_halves(value.view(I32)))
 
-    def close(self) -> None:
-        top = (self.largest.reduce(larger) + FINE_CARRY) >> 23
-        scale = maximum(top - 3, FINE_LEAST_SCALE)
-        self.scale[0] = (scale | (top >= 255).to(I32, signed=True)).to(I8)
-        self.lowest = self.tile.keep(scale << 23)
+    def scales_for(self, largest: Value) -> Value:
+        top = (largest + FINE_CARRY) >> 23
+        scales = maximum(top - 3, FINE_LEAST_SCALE)
+        self._start, self._lowest = self.tile.each(scales << 23), _each_half(self.tile, scales << 7)
+        return (scales | (top >= 255).to(I32, signed=True)).to(I8)
 
-    def write(self, block: Value) -> None:
-        start, uppers = self.lowest(), []
-        for kept, noise in zip(self.kept, self.noise().values()):
-            magnitude = abs(value := kept())
-            folded = maximum(fma(magnitude, 0.5, start.view(F32)), magnitude)
-            signed = with_sign(folded, value).view(I32)
-            uppers.append(self.order.from_upper_halves(signed + noise.for_state(self.noise_bits)))
-        above = concatenate(uppers) - (start >> 16).to(I16)
-        counts = minimum((above & 0x7FFF) >> 2, FINE_TOP)
-        self.codes_of(block)[0] = (counts | ((above >> 8) & 0x80)).to(I8)
+    def level(self, kept: Value, offset: int) -> Value:
+        folded = maximum(fma(kept, 0.5, self._start().view(F32)), kept)
+        return self.order.from_upper_halves(folded.view(I32) + self.noise(offset))
+
+    def packed(self, levels: Value) -> Value:
+        signs = _sign_bytes(concatenate([kept() for kept in self._signs.values()]))
+        return self.count(levels).intrinsic("umin", FINE_TOP) | signs
 
 
 class Unsigned8(_EightBit):
     # A sign bit can only be a NaN's, and then counts as a huge exponent.
-    mantissa, magnitude_bits, noise_bits = 4, 0xFFFF, 19
+    mantissa, magnitude_bits, cut = 4, 0xFFFF, for_state(19)
+
+    def _units_of(self, exponents: Value) -> Value:
+        self._upper, self._whole = (
+            _each_half(self.tile, exponents << 7),
+            self.tile.each(exponents << 23),
+        )
+        return exponents.view(F32).constant(1.0)
 
     def load(self, offset: int) -> Value:
-        codes = self.codes.load(offset)
+        codes = self.stored(offset)
         if self.order.evens_first:
-            upper = (codes.to(I16) << 3) + (self.exponent << 7).to(I16)
+            upper = (codes.to(I16) << 3) + self._upper(codes.lanes)
             return self.order.to_upper_halves(upper).view(F32)
-        return ((codes.to(I32) << 19) + (self.exponent << 23)).view(F32)
+        return ((codes.to(I32) << 19) + self._whole()).view(F32)
 
-    def write(self, block: Value) -> None:
-        self.codes_of(block)[0] = self.count(concatenate([kept() for kept in self.kept]))
+    def packed(self, levels: Value) -> Value:
+        return self.count(levels)

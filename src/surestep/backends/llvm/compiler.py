@@ -34,8 +34,12 @@ def _cpu() -> tuple[str, str]:
     return name or binding.get_host_cpu_name(), features
 
 
+def has_avx2() -> bool:
+    return "+avx2" in _cpu()[1].split(",") or has_avx512()
+
+
 def has_avx512() -> bool:
-    """Say whether code is compiled for a CPU that narrows and widens lanes in one instruction."""
+    """Say whether code is compiled for a CPU whose registers hold 32 lanes of 16 bits."""
     return "+avx512bw" in _cpu()[1].split(",")
 
 

@@ -14,7 +14,7 @@ import torch
 from surestep.backends.contract import GRAD, NO_GRADIENT, STEP, Span, Variant
 from surestep.backends.llvm import counter, halves
 from surestep.backends.llvm.compiler import has_avx512
-from surestep.backends.llvm.lanes import Order
+from surestep.backends.llvm.lanes import IN_MEMORY_ORDER, Order
 from surestep.backends.llvm.noise import SpanNoise
 from surestep.backends.llvm.simd import F32, F64, I8, I64, Array, Function, Value, Variable, select
 from surestep.state.formats import BLOCK, CODED, GRAD_UNITS, RESIDUAL, Buffer
@@ -83,7 +83,7 @@ class Work:
         return [value.to(halves.ELEMENTS[self.variant.compute_dtype]) for value in values]
 
     def gradient(self, index: Value) -> Value:
-        stored = self.arrays["grad"].load(index)
+        stored = self.arrays["grad"].load(index, self.order.lanes)
         if self.variant.grad_dtype == CODED:
             return (
                 halves.signed_square(stored, self.order)
@@ -124,7 +124,9 @@ def is_narrow(variant: Variant) -> bool:
 def _order(variant: Variant) -> Order:
     """Choose the lanes' order. MicroAdam's positions and sums need that of memory."""
     is_free = variant.is_elementwise and not variant.rule.side.sums
-    return Order(evens_first=is_free and is_narrow(variant) and not has_avx512())
+    if is_free and is_narrow(variant):
+        return Order(evens_first=True, lanes=32 if has_avx512() else 16)
+    return IN_MEMORY_ORDER
 
 
 def tasks(function: Function, job: Array) -> Iterator[tuple[Value, Value, Value, Value]]:

@@ -1,27 +1,26 @@
 """Any elementwise rule for the CPU: the loops, loads and stores around its program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from surestep.backends.contract import Variant
 from surestep.backends.llvm import side
 from surestep.backends.llvm.codecs import Bfloat16, Fine8, Plain, Sampled, Signed8, Unsigned8
 from surestep.backends.llvm.driver import Work, is_narrow
-from surestep.backends.llvm.noise import Noise, next_hashes
+from surestep.backends.llvm.noise import FOR_WEIGHT, next_hashes
 from surestep.backends.llvm.ops import OPS
+from surestep.backends.llvm.preview import preview, takes_over_guard
 from surestep.backends.llvm.root_codecs import Root8, Signed4, Unsigned4
 from surestep.backends.llvm.simd import (
     F32,
     F64,
     I32,
-    LANES,
     Array,
     Function,
     Value,
-    minimum,
 )
 from surestep.backends.llvm.tile import TILE, Tile
 from surestep.rules import tracing
-from surestep.rules.declarations import Code, Slot
+from surestep.rules.declarations import Code, ElementwiseRule, Slot
 from surestep.rules.expressions import ELEMENT, ROW, Expr, Rate, apply, leaf, nodes
 from surestep.rules.tracing import Program, evaluate, passes_on_overflow, stored
 from surestep.rules.vocabulary import sqrt
@@ -62,12 +61,13 @@ def _in_codec_terms(variant: Variant, form: SlotFormat) -> Program:
     return variant.program.substituted(terms)
 
 
-def _tamed(program: Program) -> Program:
-    """Keep the NaNs of the weight and the gradient, which may have any bits, out of the slots.
+def _tamed(program: Program, inputs: set[Expr]) -> Program:
+    """Keep the NaNs of these inputs, which may have any bits, out of the slots.
 
     Each new slot is tamed, unless several get all of those inputs through one value.
     """
-    inputs = {tracing.WEIGHT, tracing.GRADIENT}
+    if inputs.isdisjoint(nodes(program.slots)):
+        return program
     for node in nodes(program.slots) if len(program.slots) > 1 else ():
         without = program.substituted({node: leaf("cut", ELEMENT)})
         # Taming turns NaN into infinity, which a clip, for example, would make finite.
@@ -85,14 +85,14 @@ def _carried(program: Program) -> list[Expr] | None:
     for_weight = nodes([program.weight])
     first = [x for x in for_weight if x.op == "sqrt" or not (x.args or x is tracing.WEIGHT)]
     early = set(nodes([*program.slots, *first])) - {tracing.WEIGHT}
-    late = [x for x in for_weight if x not in early and x.rate > Rate.TENSOR]
+    late = [x for x in for_weight if x not in early and x.rate == Rate.ELEMENT]
     if not any(x.op == "divide" for x in late):
         return None
     operands = dict.fromkeys(arg for x in late for arg in x.args)
-    return [x for x in operands if x in early and x.rate > Rate.TENSOR]
+    return [x for x in operands if x in early and x.rate == Rate.ELEMENT]
 
 
-def _coefficients(function: Function, work: Work, program: Program) -> dict[Expr, Value]:
+def _coefficients(function: Function, work: Work, wanted: list[Expr]) -> dict[Expr, Value]:
     def read(node: Expr) -> Value:
         if node.op == "scalar":
             return Array.at(work.row[work.variant.width], F64)[node.detail]
@@ -100,12 +100,12 @@ def _coefficients(function: Function, work: Work, program: Program) -> dict[Expr
 
     ops = {**OPS, "constant": lambda value: function.constant(F64, value)}
     wide: dict[Expr, Value] = {}
-    values = [evaluate(node, wide, ops, read) for node in program.coefficients]
-    return dict(zip(program.coefficients, work.narrow(*values)))
+    values = [evaluate(node, wide, ops, read) for node in wanted]
+    return dict(zip(wanted, work.narrow(*values)))
 
 
 class _Vector:
-    """The program's values for 16 elements."""
+    """The program's values for one vector of elements."""
 
     def __init__(
         self,
@@ -142,29 +142,36 @@ class _Vector:
                 )
                 return work.narrow(positions.equals(first).to(I32).to(F32))[0]
             case "vector":
-                return work.order.to_lanes(self._vectors[node.detail].load(self._offset))
-            case "unit":
-                return self._codecs[int(node.detail)].unit
+                return work.order.to_lanes(
+                    self._vectors[node.detail].load(self._offset, work.order.lanes)
+                )
             case "root":
                 return self._codecs[int(node.detail)].load_root(self._offset)
         return self._codecs[int(node.detail)].load(self._offset)
 
-    def store_weights(self, weight: Expr, noise: Noise) -> None:
+    def store_weights(self, weight: Expr, cut_hash: Value) -> None:
         if weight is not tracing.WEIGHT:
+            noise = self._work.noise.at(self._offset, FOR_WEIGHT, cut_hash)
             self._work.weights.store(self._index, self.value(weight), noise, self._work.is_tame)
 
 
-def _input_sums(function: Function, work: Work, tile: Tile, start: Value, count: Value) -> Value:
-    """Return the sum of the bits of each block's noise inputs, one block of the tile a lane."""
-    zero = function.constant(I32, 0)
-    if not work.variant.noise_inputs:
-        return zero.splat(TILE)
-    parts = function.scratch(I32, TILE * 8)
-    for block in tile.blocks(start, count):
-        vectors = [_Vector(work, {}, block, offset, {}) for offset in range(0, BLOCK, LANES)]
-        bits = [vector.value(x).view(I32) for vector in vectors for x in work.variant.noise_inputs]
-        parts[tile.row * 8] = sum(bits, zero.splat()).reduce(Value.__add__, to=8)
-    return parts.load(0, TILE * 8).reduce_runs(Value.__add__, to=TILE)
+def _enter(
+    tile: Tile, codecs: Mapping[int, Plain], program: Program, coefficients: dict[Expr, Value]
+) -> Callable[[], dict[Expr, Value]]:
+    """Work out what depends on the blocks' units, for the whole tile at once.
+
+    Return a function that gives that for the current block, with the coefficients.
+    """
+    for codec in codecs.values():
+        codec.enter()
+    users = [x for x in nodes(program.outputs) if x.rate == Rate.ELEMENT]
+    wanted = dict.fromkeys(arg for x in users for arg in x.args if arg.rate == Rate.BLOCK)
+    known = dict(coefficients)
+    loads = {
+        x: tile.each(evaluate(x, known, OPS, lambda unit: codecs[unit.detail].units))
+        for x in wanted
+    }
+    return lambda: coefficients | {x: load() for x, load in loads.items()}
 
 
 def _codecs(work: Work, tile: Tile, form: SlotFormat) -> dict[int, Plain]:
@@ -176,21 +183,23 @@ def add_sums(function: Function, work: Work) -> None:
     """Emit the code that adds the terms of `work` to its task's areas."""
     form = work.variant.format
     assert isinstance(form, SlotFormat)
-    program, tile = _in_codec_terms(work.variant, form), Tile(function, len(form.slots), 0)
-    coefficients, codecs = _coefficients(function, work, program), _codecs(work, tile, form)
+    program, tile = _in_codec_terms(work.variant, form), Tile(function, 0)
+    coefficients = _coefficients(function, work, program.coefficients)
+    codecs = _codecs(work, tile, form)
     adders = [side.Adder(function, work, index) for index in range(len(program.terms))]
-    for start in function.loop(0, work.blocks, TILE):
-        vectors = side.spread(function, work, start, count := minimum(work.blocks - start, TILE))
-        for block in tile.blocks(start, count):
+    for start in tile.loop(work.blocks):
+        vectors = side.spread(function, work, start, tile.count)
+        of_block = _enter(tile, codecs, program, coefficients)
+        for block in tile.blocks():
             for codec in codecs.values():
                 codec.open(block)
             here = [vector + tile.row * BLOCK for vector in vectors]
-            for offset in range(0, BLOCK, LANES):
-                vector = _Vector(work, codecs, block, offset, coefficients, here)
+            for offset in work.order.offsets:
+                vector = _Vector(work, codecs, block, offset, of_block(), here)
                 for adder, term in zip(adders, program.terms):
                     adder.add(tile.row, offset, vector.value(term))
         for adder in adders:
-            adder.end_tile(start, count)
+            adder.end_tile(start, tile.count)
     for adder in adders:
         adder.end()
 
@@ -199,10 +208,16 @@ def update(function: Function, work: Work) -> None:
     """Emit the code that takes one step on `work`."""
     form = work.variant.format
     assert isinstance(form, SlotFormat)
-    program = _in_codec_terms(work.variant, form)
+    program, wild = _in_codec_terms(work.variant, form), {tracing.WEIGHT, tracing.GRADIENT}
+    limit, rule = None, work.variant.rule
+    assert isinstance(rule, ElementwiseRule)
+    if takes_over_guard(work.variant):
+        program = program.substituted({tracing.screened(rule): tracing.GRADIENT})
+        [limit] = _coefficients(function, work, [tracing.gradient_limit(rule)]).values()
+        wild.remove(tracing.GRADIENT)
     if 8 in (widths := form.widths.values()) or (16 in widths and not work.is_tame):
-        program = _tamed(program)
-    coefficients = _coefficients(function, work, program)
+        program = _tamed(program, wild)
+    coefficients = _coefficients(function, work, program.coefficients)
 
     # A block's scale ends a long chain of dependent instructions. The codes that wait for it are
     # written in a second loop, or they would clog the CPU's queues and stall the next block. So are
@@ -210,37 +225,37 @@ def update(function: Function, work: Work) -> None:
     carried = _carried(program) if form.is_quantised and is_narrow(work.variant) else None
     # With all loads ahead of the arithmetic, an 8-bit step is about 3% faster.
     inputs = [x for x in nodes(program.slots) if not x.args and x.rate == Rate.ELEMENT]
-    tile = Tile(function, len(form.slots), len(carried or ()))
+    tile = Tile(function, 2 * len(form.slots) + len(carried or ()))
     codecs = _codecs(work, tile, form)
     written = [codecs[index] for index in work.variant.program.written]
 
-    for start in function.loop(0, work.blocks, TILE):
-        count, kept = minimum(work.blocks - start, TILE), []
+    for start in tile.loop(work.blocks):
         work.prefetch_scales(start)
-        vectors = side.spread(function, work, start, count)
-        weight_hashes = function.scratch(I32, TILE)
-        sums = _input_sums(function, work, tile, start, count)
-        weight_hashes[0] = hashes = work.noise.hashes(start, sums, TILE)
+        vectors, kept = side.spread(function, work, start, tile.count), {}
+        of_block = _enter(tile, codecs, program, coefficients)
+        salts, screened = preview(work, tile, limit)
+        hashes = work.noise.hashes(start, salts, TILE)
+        weight_hash = tile.each(FOR_WEIGHT.pick(hashes))
         for codec, slot in zip(codecs.values(), form.slots):
             hashes = hashes if slot.shares_noise else next_hashes(hashes)
             nearest = hashes * 0 + nearest_hash(form.bits, slot.code(form.bits))
             codec.set_hashes(nearest if work.variant.only_copies else hashes)
 
-        for block in tile.blocks(start, count):
+        for block in tile.blocks():
             if form.bits <= 16:
                 work.prefetch(block)
             for codec in codecs.values():
                 codec.open(block)
-            here = [vector + tile.row * BLOCK for vector in vectors]
-            for offset, noise in work.noise.vectors(weight_hashes[tile.row]).items():
-                vector = _Vector(work, codecs, block, offset, coefficients, here)
+            here, known = [vector + tile.row * BLOCK for vector in vectors], of_block()
+            for offset in work.order.offsets:
+                vector = _Vector(screened, codecs, block, offset, known, here)
                 for node in inputs:
                     vector.value(node)
                 new = [vector.value(program.slots[i]) for i in work.variant.program.written]
                 if carried is None:
-                    vector.store_weights(program.weight, noise)
+                    vector.store_weights(program.weight, weight_hash())
                 else:
-                    kept.append({node: tile.keep(vector.value(node)) for node in carried})
+                    kept[offset] = {node: tile.keep(vector.value(node)) for node in carried}
                 for codec, value in zip(written, new):
                     codec.store(offset, value)
             for codec in written:
@@ -249,10 +264,13 @@ def update(function: Function, work: Work) -> None:
         for codec in written:
             codec.settle()
 
-        for block in tile.blocks(start, count):
-            noises = work.noise.vectors(weight_hashes[tile.row])
-            for (offset, noise), loads in zip(noises.items(), kept):
-                known = coefficients | {node: load() for node, load in loads.items()}
-                _Vector(work, codecs, block, offset, known).store_weights(program.weight, noise)
+        for block in tile.blocks():
+            for offset in work.order.offsets:
+                if carried is not None:
+                    known = of_block() | {node: load() for node, load in kept[offset].items()}
+                    vector = _Vector(screened, codecs, block, offset, known)
+                    vector.store_weights(program.weight, weight_hash())
+                for codec in written:
+                    codec.encode(offset)
             for codec in written:
                 codec.write(block)

@@ -7,7 +7,6 @@ import torch
 from surestep.backends.contract import Variant
 from surestep.backends.llvm.compiler import converts_fp16
 from surestep.backends.llvm.lanes import IN_MEMORY_ORDER, Order
-from surestep.backends.llvm.noise import Noise
 from surestep.backends.llvm.simd import (
     F16,
     F32,
@@ -111,24 +110,25 @@ class Weights:
         self._order, self._weights, self._residuals = order, weights, residuals
 
     def load(self, index: Value) -> Value:
-        stored, order = self._weights.load(index), self._order
+        stored, order = self._weights.load(index, self._order.lanes), self._order
         if self._residuals is None:
             return widen(stored, self._dtype, order)
         fixed = order.to_upper_halves(stored)
         code = fixed & MAGNITUDE
-        residual = order.to_lanes(self._residuals.load(index)).to(I32, signed=True) << 8
+        residual = (
+            order.to_lanes(self._residuals.load(index, order.lanes)).to(I32, signed=True) << 8
+        )
         code = select(code < INFINITY_FIXED[self._dtype], maximum(code + residual, 0), code)
         return _from_fixed(code | (fixed & SIGN), self._dtype)
 
-    def store(self, index: Value, x: Value, noise: Noise, is_tame: bool = False) -> None:
+    def store(self, index: Value, x: Value, noise: Value, is_tame: bool = False) -> None:
         order = self._order
         if self._residuals is not None:
-            fixed = _to_fixed(x, self._dtype, is_tame=False) + (noise.for_weight() >> 8) + 0x8000
+            fixed = _to_fixed(x, self._dtype, is_tame=False) + (noise >> 8) + 0x8000
             self._residuals[index] = order.from_upper_halves(fixed << 8).to(I8) ^ 0x80
             self._weights[index] = order.from_upper_halves(fixed)
         elif self._stochastic:
-            rounding = noise.for_weight()
-            self._weights[index] = round_stochastic(x, self._dtype, rounding, is_tame, order)
+            self._weights[index] = round_stochastic(x, self._dtype, noise, is_tame, order)
         elif self._dtype in HALF_DTYPES:
             self._weights[index] = round_nearest(x, self._dtype, order)
         else:

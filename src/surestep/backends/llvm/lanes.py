@@ -1,36 +1,40 @@
-"""Which of 16 consecutive elements each lane of a vector holds.
+"""Which of some consecutive elements each lane of a vector holds.
 
 16-bit floats are the upper halves of 32-bit lanes. If the even elements fill one register and the
-odd ones another, a shift or a mask widens them, and a blend narrows them, with no shuffle. fp32
-arrays would need shuffles instead, and so would AVX-512, where all 16 lanes are one register.
+odd ones another, a shift or a mask widens them, and a blend narrows them, with no shuffle. The
+16-bit values then fill a whole register too. fp32 arrays would need shuffles instead.
 """
 
 from dataclasses import dataclass
 
 from surestep.backends.llvm.simd import I16, I32, LANES, Value, concatenate
-
-_HALF = LANES // 2
-_EVENS_THEN_ODDS = [*range(0, LANES, 2), *range(1, LANES, 2)]
-_INTERLEAVED = [_EVENS_THEN_ODDS.index(i) for i in range(LANES)]
-
-
-def _regroup(value: Value, order: list[int]) -> Value:
-    return value.shuffle([start + i for start in range(0, value.lanes, LANES) for i in order])
+from surestep.state.formats import BLOCK
 
 
 @dataclass(frozen=True)
 class Order:
     evens_first: bool
+    lanes: int = LANES
+
+    @property
+    def offsets(self) -> range:
+        """Where each vector starts in a block."""
+        return range(0, BLOCK, self.lanes)
 
     @property
     def positions(self) -> list[int]:
-        return _EVENS_THEN_ODDS if self.evens_first else list(range(LANES))
+        return sorted(range(self.lanes), key=lambda i: i % 2 * self.evens_first)
+
+    def _regroup(self, value: Value, order: list[int]) -> Value:
+        if not self.evens_first:
+            return value
+        return value.shuffle([at + i for at in range(0, value.lanes, self.lanes) for i in order])
 
     def to_lanes(self, loaded: Value) -> Value:
-        return _regroup(loaded, _EVENS_THEN_ODDS) if self.evens_first else loaded
+        return self._regroup(loaded, self.positions)
 
     def to_memory(self, value: Value) -> Value:
-        return _regroup(value, _INTERLEAVED) if self.evens_first else value
+        return self._regroup(value, list(map(self.positions.index, range(self.lanes))))
 
     def to_upper_halves(self, loaded: Value) -> Value:
         """Put 16-bit elements in the upper halves of their lanes."""
@@ -43,9 +47,9 @@ class Order:
         """Return the upper halves of the lanes, in memory order."""
         if not self.evens_first:
             return (x >> 16).to(I16)
-        evens, odds = x.shuffle(range(_HALF)) >> 16, x.shuffle(range(_HALF, LANES))
-        blend = [i + LANES * (i % 2) for i in range(LANES)]
-        return evens.recut(I16).shuffle(blend, odds.recut(I16))
+        evens, odds = x.halves()
+        blend = [i + self.lanes * (i % 2) for i in range(self.lanes)]
+        return (evens >> 16).recut(I16).shuffle(blend, odds.recut(I16))
 
 
 IN_MEMORY_ORDER = Order(evens_first=False)

@@ -7,11 +7,12 @@ import torch
 
 from surestep.backends.llvm import halves
 from surestep.backends.llvm.driver import Work
-from surestep.backends.llvm.root_codecs import load_nibbles, pack_nibbles
+from surestep.backends.llvm.noise import FOR_WEIGHT
 from surestep.backends.llvm.selection import Selection
 from surestep.backends.llvm.simd import (
     F32,
     F64,
+    I8,
     I16,
     I32,
     I64,
@@ -20,6 +21,7 @@ from surestep.backends.llvm.simd import (
     Function,
     Value,
     Variable,
+    concatenate,
     fma,
     maximum,
     minimum,
@@ -92,8 +94,9 @@ def update(function: Function, work: Work) -> None:
                 direction = select(denominator.equals(0.0), 0.0, m.load(at) / denominator)
                 [direction] = work.narrow(fma(a.load(at), alpha.to(F32), direction))
                 w, g = work.weights.load(first + at), work.gradient(first + at)
-                sums = w.to(F32).view(I32) + g.to(F32).view(I32)
-                noise = work.noise.vectors(work.noise.hashes((first + run) // BLOCK, sums))[offset]
+                salts = (w.to(F32).view(I32) + g.to(F32).view(I32)) >> 16
+                hashes = work.noise.hashes((first + run) // BLOCK, salts)
+                noise = work.noise.at(offset, FOR_WEIGHT, FOR_WEIGHT.pick(hashes))
                 work.weights.store(first + at, fma(direction, descent, w * decay), noise)
                 left.append(a.load(at) * (1.0 - alpha).to(F32))
                 a[at], m[at], v[at] = left[-1], zero.splat(), zero.splat()
@@ -136,6 +139,19 @@ class _Ring:
             share2.value *= betas[1]
 
 
+def _pack_nibbles(levels: list[Value]) -> Value:
+    """Return the whole parts of floats, two a byte, as low + 16 * high modulo 256."""
+    codes = concatenate([level.to(I32) for level in levels])
+    low, high = codes.halves()
+    return (low + (high << 4)).to(I8)
+
+
+def _load_nibbles(codes: Array, offset: int) -> Value:
+    half, offset = divmod(offset, BLOCK // 2)
+    packed = codes.load(offset).to(I32)
+    return packed >> 4 if half else packed & 15
+
+
 def _poison(so_far: Value, x: Value) -> Value:
     """Stay zero until a value is not finite, and be NaN from then on."""
     return fma(x, 0.0, so_far)
@@ -165,7 +181,7 @@ class _Error:
 
     def load(self, run: Value, offset: int) -> Value:
         index = (run + offset) // self._form.quant_block
-        codes = load_nibbles(self._codes + run // 2, offset).to(F32)
+        codes = _load_nibbles(self._codes + run // 2, offset).to(F32)
         # Not fused: one different bit here could make two backends select different entries.
         return codes * self._factor[index] + self._low[index]
 
@@ -196,4 +212,4 @@ class _Error:
                 index = (run + offset) // size
                 level = (a.load(run + offset) - self._low[index]) * self._factor[index] + half
                 levels.append(minimum(select(level > 0.0, level, level.constant(0.0)), 15.0))
-            self._codes[run // 2] = pack_nibbles(levels)
+            self._codes[run // 2] = _pack_nibbles(levels)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from surestep.backends.llvm.lanes import Order
-from surestep.backends.llvm.simd import F32, I32, LANES, Value
-from surestep.state.formats import BLOCK
+from surestep.backends.llvm.simd import I32, Value
 from surestep.state.noise import GOLDEN, MIX_1, MIX_2
 
 
@@ -20,30 +21,27 @@ def next_hashes(hashes: Value) -> Value:
     return x ^ (x >> 16)
 
 
-class Noise(NamedTuple):
-    """One vector's noise, as the two operands of its xor.
+class Cut(NamedTuple):
+    """Which bits of the noise a rounding needs, and where.
 
-    Bits are picked out of the scalar and of the constant, so each use costs one vector operation.
+    Hashes and lanes are cut before their xor, so that each use costs one vector operation.
     """
 
-    block_hash: Value
-    lanes: Value
+    pick: Callable[[Value], Value]
+    extra: int = 0
 
-    def _pick(self, pick: Callable[[Value], Value], extra: int = 0) -> Value:
-        return pick(self.block_hash) ^ (pick(self.lanes) | extra)
 
-    def for_weight(self) -> Value:
-        return self._pick(lambda x: x >> 16)
+FOR_WEIGHT = Cut(lambda x: x >> 16)
 
-    def for_state(self, width: int) -> Value:
-        """Return the lower bits. The hash must be cut to them, which a tile does at once."""
-        return self.block_hash ^ (self.lanes & ((1 << width) - 1))
 
-    def fraction_plus(self, octave: int) -> Value:
-        """Return 2^octave + (for_state(16) + 0.5) / 65536, straight from the bits."""
-        shift = 7 - octave
-        extra = (127 + octave) << 23 | 1 << (shift - 1)
-        return self._pick(lambda x: (x & 0xFFFF) << shift, extra).view(F32)
+def for_state(width: int) -> Cut:
+    return Cut(lambda x: x & ((1 << width) - 1))
+
+
+def fraction_plus(whole: int) -> Cut:
+    """Give the bits of the float whole + (for_state(16) + 0.5) / 65536, for 1 to 127."""
+    shift = 8 - whole.bit_length()
+    return Cut(lambda x: (x & 0xFFFF) << shift, int(np.float32(whole + 2**-17).view(np.int32)))
 
 
 class SpanNoise:
@@ -59,18 +57,15 @@ class SpanNoise:
         stride = (first_block >> 63).to(I32) + lane_stride
         self._lanes = {
             offset: stride.vector([offset + i for i in order.positions]) * stride
-            for offset in range(0, BLOCK, LANES)
+            for offset in order.offsets
         }
 
-    def hashes(self, block: Value, sums: Value, count: int = 0) -> Value:
-        """Return the hash of the span's `block`th run of 64, or a vector of `count` from there.
-
-        `sums` are those of the inputs' bits, which give the salts.
-        """
+    def hashes(self, block: Value, salts: Value, count: int = 0) -> Value:
+        """Return the hash of the span's `block`th run of 64, or `count` hashes from there."""
         index = (self._first_block + block).to(I32)
         index = index.vector(range(count)) + index if count else index
-        return _mix(self._key + index * GOLDEN + (sums >> 16))
+        return _mix(self._key + index * GOLDEN + salts)
 
-    def vectors(self, block_hash: Value) -> dict[int, Noise]:
-        """Return the noise of each vector in a run of 64, by its offset."""
-        return {offset: Noise(block_hash, lanes) for offset, lanes in self._lanes.items()}
+    def at(self, offset: int, cut: Cut, cut_hash: Value) -> Value:
+        """Return the noise of one vector in a run of 64."""
+        return cut_hash ^ (cut.pick(self._lanes[offset]) | cut.extra)

@@ -1,161 +1,155 @@
 """The codecs whose levels are powers of their codes, stretched to each block's largest value."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 
 from surestep.backends.llvm import halves
-from surestep.backends.llvm.codecs import Quantised, larger, with_sign
-from surestep.backends.llvm.noise import Noise
+from surestep.backends.llvm.codecs import Quantised
+from surestep.backends.llvm.compiler import has_avx2
+from surestep.backends.llvm.noise import fraction_plus
 from surestep.backends.llvm.simd import (
     F32,
     I8,
     I16,
     I32,
-    Array,
     Value,
-    concatenate,
     fma,
-    maximum,
     minimum,
     select,
 )
-from surestep.backends.llvm.tile import TILE
 from surestep.state.codecs import SMALLEST_SCALE
 from surestep.state.formats import BLOCK
-from surestep.state.halves import MAGNITUDE
+from surestep.state.halves import MAGNITUDE, SIGN
 
-
-def pack_nibbles(levels: list[Value]) -> Value:
-    """Return the whole parts of floats, two a byte, as low + 16 * high modulo 256."""
-    codes = concatenate([level.to(I32) for level in levels])
-    low, high = codes.shuffle(range(BLOCK // 2)), codes.shuffle(range(BLOCK // 2, BLOCK))
-    return (low + (high << 4)).to(I8)
-
-
-def load_nibbles(codes: Array, offset: int) -> Value:
-    half, offset = divmod(offset, BLOCK // 2)
-    packed = codes.load(offset).to(I32)
-    return packed >> 4 if half else packed & 15
+_SIXTEEN = 0x4180
+"""The upper half of that float."""
 
 
 class _Stretched(Quantised):
-    """The scales of a whole tile are worked out at once, one block a lane."""
-
     top: float
 
-    def open(self, block: Value) -> None:
-        super().open(block)
-        self.unit = self._unit()
+    def units_of(self, scales: Value) -> Value:
+        return halves.widen(scales, torch.bfloat16) * (1 / self.top)
 
-    def _unit(self) -> Value:
-        return halves.widen(self.scale[0], torch.bfloat16) * (1 / self.top)
-
-    def close(self) -> None:
-        self.maxima = self.tile.function.scratch(I32, TILE * 8)
-        self.maxima[self.tile.row * 8] = self.largest.reduce(larger, to=8)
-
-    def settle(self) -> None:
-        bits = self.maxima.load(0, TILE * 8).reduce_runs(larger, to=TILE)
-        largest = (bits & MAGNITUDE).view(F32)
+    def scales_for(self, largest: Value) -> Value:
+        largest = (largest & MAGNITUDE).view(F32)
         largest = select(largest < SMALLEST_SCALE, 0.0, largest)
         largest = select(largest.equals(math.inf), math.nan, largest)
-        scales = self.stored_scales(largest)
-        self.scales, self.factors = (
-            self.tile.function.scratch(t, TILE) for t in (scales.element, F32)
-        )
-        self.scales[0] = scales
         stretch = select(largest > 0.0, self.top / largest, largest.constant(0.0))
-        self.factors[0] = self.factor(stretch)
+        self.factor = self.tile.each(self._factors(stretch))
+        return self._rounded(largest)
 
-    def stored_scales(self, largest: Value) -> Value:
-        noise = self.hashes.load(0, TILE) >> 16
-        return halves.round_stochastic(largest, torch.bfloat16, noise, is_tame=False)
+    def _rounded(self, largest: Value) -> Value:
+        return halves.round_stochastic(largest, torch.bfloat16, self.hashes >> 16, is_tame=False)
 
-    def factor(self, stretch: Value) -> Value:
+    def _factors(self, stretch: Value) -> Value:
         """Return what `level` needs, given what takes the largest magnitude to `top`."""
         return stretch
 
-    def level(self, kept: Value, factor: Value, noise: Noise) -> Value:
-        raise NotImplementedError
+    def fraction(self, offset: int) -> Value:
+        """Return the noise, as a fraction on top of the whole number that `cut` has."""
+        return self.noise(offset).view(F32)
 
-    def levels(self, block: Value) -> list[Value]:
-        """Write the block's scale, and return its levels."""
-        self.scale_of(block)[0], factor = self.scales[self.tile.row], self.factors[self.tile.row]
-        pairs = zip(self.kept, self.noise().values())
-        return [self.level(kept(), factor, noise) for kept, noise in pairs]
+    def nibbles(self, offset: int, level: Callable[[Any], Any], flip: int = 0) -> Value:
+        """Return `level` of each 4-bit code xor `flip`. It must be exact in bf16."""
+        half, offset = divmod(offset, BLOCK // 2)
+        packed, part = self.codes.load(0, BLOCK // 2), range(offset, offset + self.order.lanes)
+        codes = packed >> 4 if half else packed & 15
+        if not has_avx2():
+            return level(self.order.to_lanes((codes ^ flip).shuffle(part)).to(I32).to(F32))  # type: ignore[no-any-return]
+        table = [level(float(code ^ flip)) for code in range(16)]
+        return halves.widen(_look_up(table, codes).shuffle(part), torch.bfloat16, self.order)
 
-    def packed(self, block: Value) -> Value:
-        return self.order.to_memory(pack_nibbles(self.levels(block)))
+
+def _look_up(table: list[float], indices: Value) -> Value:
+    """Return one of 16 bf16 values for each of 32 bytes. AVX2 shuffles within halves."""
+    indices = indices.shuffle([*range(8), *range(16, 24), *range(8, 16), *range(24, 32)])
+    entries = np.array(table * 2, np.float32).view(np.uint8).tolist()
+    low, high = (indices.vector(entries[i::4]).call("x86.avx2.pshuf.b", indices) for i in (2, 3))
+    pairs = [start + i // 2 + i % 2 * 32 for start in (0, 16, 8, 24) for i in range(16)]
+    return low.shuffle(pairs, high).recut(I16)
 
 
-def _root(value: Value, factor: Value, u: Value) -> Value:
-    square = fma(abs(value), factor, fma(u, u, -u))
-    return square.view(I32).intrinsic("smax", 0).view(F32).sqrt()
+def _bytes(levels: Value) -> Value:
+    """Pack a block's codes, given the upper halves of floats from 16 to 32.
+
+    Bits 3 to 6 of those are the whole part less 16, so nothing needs converting.
+    """
+    low, high = levels.halves()
+    return (((low >> 3) & 0x0F) | ((high << 1) & 0xF0)).to(I8)
+
+
+def _with_sign(magnitude: Value, value: Value) -> Value:
+    return (magnitude.view(I32) | (value.view(I32) & SIGN)).view(F32)
+
+
+def _square(value: Value, factor: Value, u: Value) -> Value:
+    return fma(abs(value), factor, fma(u, u, -u))
 
 
 class Signed4(_Stretched):
-    top = 49.0
+    top, cut = 49.0, fraction_plus(24)
 
     def load(self, offset: int) -> Value:
-        half, offset = divmod(offset, BLOCK // 2)
-        codes = self.codes.load(offset).to(I16, signed=True)
-        level = codes.shift_signed(4) if half else (codes << 12).shift_signed(12)
-        square = level * select(level < 0, -level, level)
-        return self.order.to_upper_halves(square).shift_signed(16).to(F32)
+        return self.nibbles(offset, lambda code: (code - 8) * abs(code - 8), flip=8)
 
     def store(self, offset: int, value: Value) -> None:
-        self.collect(value, value.view(I32) & MAGNITUDE)
+        self.collect(offset, value, value.view(I32) & MAGNITUDE)
 
-    def level(self, kept: Value, factor: Value, noise: Noise) -> Value:
-        root = _root(kept, factor, noise.fraction_plus(3) - 8.0)
-        return with_sign(root, kept) + noise.fraction_plus(3)
+    def level(self, kept: Value, offset: int) -> Value:
+        # A negative number's root is NaN, whose bits 19 to 22 are those of 24: the code zero.
+        noise = self.fraction(offset)
+        root = _square(kept, self.factor(), noise - 24.0).sqrt()
+        return self.order.from_upper_halves((_with_sign(root, kept) + noise).view(I32))
 
-    def write(self, block: Value) -> None:
-        self.codes_of(block)[0] = self.packed(block) ^ 0x88
+    def packed(self, levels: Value) -> Value:
+        return _bytes(levels) ^ 0x88
 
 
 class Root8(Signed4):
-    top = 127.0**2
+    top, cut = 127.0**2, fraction_plus(1)
 
-    def _unit(self) -> Value:
-        return self.scale[0]
+    def units_of(self, scales: Value) -> Value:
+        return scales
 
     def load(self, offset: int) -> Value:
-        return halves.signed_square(self.codes.load(offset), self.order)
+        return halves.signed_square(self.stored(offset), self.order)
 
-    def stored_scales(self, largest: Value) -> Value:
+    def _rounded(self, largest: Value) -> Value:
         return largest * (1 / self.top)
 
-    def level(self, kept: Value, factor: Value, noise: Noise) -> Value:
-        u = noise.fraction_plus(0) - 1.0
-        return with_sign(minimum(_root(kept, factor, u) + u, 127.0), kept).to(I32)
+    def level(self, kept: Value, offset: int) -> Value:
+        u = self.fraction(offset) - 1.0
+        root = _square(kept, self.factor(), u).view(I32).intrinsic("smax", 0).view(F32).sqrt()
+        return _with_sign(minimum(root + u, 127.0), kept).to(I32)
 
-    def write(self, block: Value) -> None:
-        self.codes_of(block)[0] = self.order.to_memory(concatenate(self.levels(block)).to(I8))
+    def packed(self, levels: Value) -> Value:
+        return self.order.to_memory(levels.to(I8))
 
 
 class Unsigned4(_Stretched):
-    top = 65536.0
+    top, cut = 65536.0, fraction_plus(15)
 
     def load_root(self, offset: int) -> Value:
-        half, offset = divmod(offset, BLOCK // 2)
-        codes = self.codes.load(offset).to(I16)
-        level = (codes >> 4 if half else codes & 15) + 1
-        return (self.order.to_upper_halves(level * level) >> 16).to(F32)
+        return self.nibbles(offset, lambda code: (code + 1) * (code + 1))
 
     def load(self, offset: int) -> Value:
         return self.load_root(offset) * self.load_root(offset)
 
     def store(self, offset: int, value: Value) -> None:
-        # A rule that has taken this root already shares it.
-        self.collect(value.sqrt(), value.view(I32))
+        # A rule that has taken the inner root shares it. The second loop has enough to divide.
+        self.collect(offset, value.sqrt().sqrt(), value.view(I32))
 
-    def factor(self, stretch: Value) -> Value:
-        return stretch.sqrt()
+    def _factors(self, stretch: Value) -> Value:
+        return stretch.sqrt().sqrt()
 
-    def level(self, kept: Value, factor: Value, noise: Noise) -> Value:
-        return maximum((kept * factor).sqrt() + noise.fraction_plus(0), 2.0)
+    def level(self, kept: Value, offset: int) -> Value:
+        level = fma(kept, self.factor(), self.fraction(offset))
+        return self.order.from_upper_halves(level.view(I32))
 
-    def write(self, block: Value) -> None:
-        self.codes_of(block)[0] = self.packed(block) - 0x22
+    def packed(self, levels: Value) -> Value:
+        return _bytes(levels.intrinsic("usub.sat", _SIXTEEN))

@@ -22,6 +22,7 @@ _WIDTHS = {F16: 16, F32: 32, F64: 64}
 I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
 
 Operand = Union["Value", int, float]
+Combine = Callable[["Value", "Value"], "Value"]
 
 
 def _binary(on_floats: str, on_ints: str, swap: bool = False) -> Callable[..., "Value"]:
@@ -148,7 +149,13 @@ class Value:
 
     def intrinsic(self, name: str, *others: Operand) -> "Value":
         element = self.element.intrinsic_name
-        name = f"llvm.{name}.v{self.lanes}{element}" if self.lanes else f"llvm.{name}.{element}"
+        return self.call(
+            f"{name}.v{self.lanes}{element}" if self.lanes else f"{name}.{element}", *others
+        )
+
+    def call(self, name: str, *others: Operand) -> "Value":
+        """Apply an intrinsic, given its whole name, whose operands and result have one type."""
+        name = f"llvm.{name}"
         arguments = [self.ref, *(self.match(other)[1].ref for other in others)]
         module = self.builder.module
         signature = ir.FunctionType(self.ref.type, [argument.type for argument in arguments])
@@ -175,20 +182,16 @@ class Value:
     def is_nan(self) -> "Value":
         return self.new(self.builder.fcmp_unordered("uno", self.ref, self.ref))
 
-    def reduce(self, combine: Callable[["Value", "Value"], "Value"], to: int = 0) -> "Value":
+    def halves(self) -> tuple["Value", "Value"]:
+        half = self.lanes // 2
+        return self.shuffle(range(half)), self.shuffle(range(half, self.lanes))
+
+    def reduce(self, combine: Combine, to: int = 0) -> "Value":
         """Combine the lanes into a number, or into a vector of `to` lanes."""
         value = self
         while value.lanes > max(to, 1):
-            half = value.lanes // 2
-            value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
+            value = combine(*value.halves())
         return value if to else value.lane(0)
-
-    def reduce_runs(self, combine: Callable[["Value", "Value"], "Value"], to: int) -> "Value":
-        """Combine each of `to` equal runs of lanes into one lane."""
-        value = self
-        while value.lanes > to:
-            value = combine(*(value.shuffle(range(side, value.lanes, 2)) for side in (0, 1)))
-        return value
 
 
 def select(condition: Value, if_true: Operand, if_false: Value) -> Value:
@@ -218,6 +221,24 @@ def concatenate(vectors: Sequence[Value]) -> Value:
         return vectors[0]
     low, high = concatenate(vectors[: len(vectors) // 2]), concatenate(vectors[len(vectors) // 2 :])
     return low.shuffle(range(2 * low.lanes), high)
+
+
+def reduce_each(vectors: Sequence[Value], combine: Combine) -> Value:
+    """Combine the lanes of each of eight or more vectors into one lane of the result.
+
+    It interleaves within runs of 128 bits, since a shuffle across them is slow.
+    """
+    lanes = vectors[0].lanes
+    run = 16 * lanes // vectors[0].nbytes
+    low = [i // run * run + i % run // 2 + i % 2 * lanes for i in range(lanes)]
+    high, parts = [i + run // 2 for i in low], []
+    for start in range(0, len(vectors), run):
+        left = vectors[start : start + run]
+        while half := len(left) // 2:
+            pairs = zip(left[:half], left[half:])
+            left = [combine(a.shuffle(low, b), a.shuffle(high, b)) for a, b in pairs]
+        parts.append(left[0].reduce(combine, to=run))
+    return concatenate(parts)
 
 
 class Array:
@@ -327,8 +348,8 @@ class Function:
         self.builder.call(self.builder.module.declare_intrinsic(name, types), [*arguments, I1(0)])
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        with self.builder.if_then(condition.ref):
+    def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
+        with self.builder.if_then(condition.ref, likely):
             yield
 
     @contextmanager

@@ -59,11 +59,12 @@ def _encode8(x: tl.tensor, noise: tl.tensor, SIGNED: tl.constexpr) -> tuple[tl.t
     rounded = (bits(x) & MAGNITUDE) + (noise & ((1 << SHIFT) - 1))
     top = (tl.max(rounded.to(tl.uint32), axis=1) >> 23).to(tl.int32)
     scale = tl.maximum(top - 15, 0)
-    codes = rounded - (scale << 23)[:, None]
     if SIGNED:
-        codes = (tl.where(codes < 8 << SHIFT, 0, codes << 4) | (bits(x) & SIGN)) >> 24
+        is_small = rounded < ((scale + 1) << 23)[:, None]
+        codes = tl.where(is_small, 0, (rounded << 4) - (scale << 27)[:, None])
+        codes = (codes | (bits(x) & SIGN)) >> 24
     else:
-        codes = tl.maximum(codes, 0) >> SHIFT
+        codes = tl.maximum(rounded - (scale << 23)[:, None], 0) >> SHIFT
     return codes.to(tl.uint8), tl.where(top >= 255, POISONED, scale).to(tl.uint8)
 
 
@@ -127,10 +128,9 @@ def _encode4(
         level = floats(bits(root) | (bits(x) & SIGN)) + offset
     else:
         # A rule that has taken the inner root already shares it.
-        root = tl.sqrt(tl.sqrt(x) * tl.sqrt(stretch)[:, None])
-        level = tl.minimum(tl.maximum(root, 1.0), 16.0) + fraction_plus(
-            hashes, 128 - 1 + 16, STRIDE
-        )
+        offset = fraction_plus(hashes, 128 + 16 - 1, STRIDE)
+        level = tl.fma(tl.sqrt(tl.sqrt(x)), tl.sqrt(tl.sqrt(stretch))[:, None], offset)
+        level = tl.minimum(tl.maximum(level, 128.0 + 16), 128.0 + 16 + 15)
     return bits(level) >> 16, round_stochastic(largest, for_weight(hashes), BF16)
 
 
