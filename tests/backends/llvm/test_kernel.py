@@ -120,3 +120,29 @@ def test_compiling_writes_no_file(tmp_path):
     folders = dict.fromkeys(("HOME", "XDG_CACHE_HOME"), str(tmp_path))
     assert run_python("-c", script, **folders) == "1.5\n"
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_huge_gradient_counts_as_zero_anywhere_in_a_tile_and_a_nan_spoils_its_block(dtype, bits):
+    size = 9 * 512 + 3 * 64 + 5
+
+    def stepped(place, value):
+        param = Parameter(torch.ones(size, dtype=dtype))
+        optimizer = surestep.AdamW([param], lr=0.125, state_bits=bits, backend="llvm")
+        param.grad = torch.ones_like(param)
+        param.grad[place] = value
+        given = param.grad.clone()
+        optimizer.step()
+        assert torch.equal(param.grad.view(torch.uint8), given.view(torch.uint8))
+        return param.detach().float(), optimizer.state[param]["exp_avg"].float()
+
+    all_ones = torch.full((dtype.itemsize,), 255, dtype=torch.uint8).view(dtype)[0]
+    for place in (0, 33, 511, 512, size - 6, size - 1):
+        for actual, expected in zip(stepped(place, -(2.0**62)), stepped(place, 0)):
+            torch.testing.assert_close(actual, expected, rtol=2**-3, atol=0)
+        assert stepped(place, 2.0**61)[1][place] > 2.0**57
+        for value in (all_ones, -torch.inf):
+            weights, momentum = stepped(place, value)
+            assert (~weights.isfinite()).nonzero().flatten().tolist() == [place]
+            assert torch.equal(momentum.isnan(), torch.arange(size) // 64 == place // 64)

@@ -279,10 +279,8 @@ class Unsigned8(_EightBit):
     mantissa, magnitude_bits, cut = 4, 0xFFFF, for_state(19)
 
     def _units_of(self, exponents: Value) -> Value:
-        self._upper, self._whole = (
-            _each_half(self.tile, exponents << 7),
-            self.tile.each(exponents << 23),
-        )
+        self._upper = _each_half(self.tile, exponents << 7)
+        self._whole = self.tile.each(exponents << 23)
         return exponents.view(F32).constant(1.0)
 
     def load(self, offset: int) -> Value:

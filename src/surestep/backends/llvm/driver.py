@@ -16,7 +16,18 @@ from surestep.backends.llvm import counter, halves
 from surestep.backends.llvm.compiler import has_avx512
 from surestep.backends.llvm.lanes import IN_MEMORY_ORDER, Order
 from surestep.backends.llvm.noise import SpanNoise
-from surestep.backends.llvm.simd import F32, F64, I8, I64, Array, Function, Value, Variable, select
+from surestep.backends.llvm.simd import (
+    F32,
+    F64,
+    I8,
+    I64,
+    Array,
+    Function,
+    Value,
+    Variable,
+    minimum,
+    select,
+)
 from surestep.state.formats import BLOCK, CODED, GRAD_UNITS, RESIDUAL, Buffer
 
 # The fields of a job, all int64: two counters, two counts, and the addresses of four tables.
@@ -102,6 +113,14 @@ class Work:
                 start = self.block_of(buffer.key, block + _BLOCKS_AHEAD).view(I8)
                 for line in range(0, _block_bytes(buffer), 64):
                     start.prefetch(line)
+
+    def prefetch_start(self, function: Function) -> None:
+        """Ask for what no earlier block does. In a small tensor, that is much of the wait."""
+        for buffer in self.variant.streams.values():
+            if buffer.follows is not None:
+                self.arrays[buffer.key].prefetch(0)
+        for block in function.loop(-_BLOCKS_AHEAD, minimum(self.blocks - _BLOCKS_AHEAD, 0)):
+            self.prefetch(block)
 
     def prefetch_scales(self, block: Value) -> None:
         """A line of scales lasts so long that the CPU does not see them as a stream."""
