@@ -69,6 +69,7 @@ def draw(results: Results, names: list[str], path: Path) -> None:
                 if index
                 else "black",
                 "linestyle": "-" if setup.startswith("surestep") else "--",
+                "marker": "." if index > 20 else None,
             }
             extra = np.array(seeds) - np.array(runs[reference_of(setup)])
             top.plot(steps, np.mean(seeds, 0), label=setup, **style)
