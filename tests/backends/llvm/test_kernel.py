@@ -2,13 +2,14 @@ import json
 import os
 import platform
 import re
+from itertools import product
 
 import pytest
 import torch
 from torch.nn import Parameter
 
 import surestep
-from surestep import backends
+from surestep import backends, rules
 from surestep.backends.llvm import compiler, driver, kernel, threads
 from tests.support import (
     ROOT,
@@ -122,9 +123,12 @@ def test_compiling_writes_no_file(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_huge_gradient_counts_as_zero_anywhere_in_a_tile_and_a_nan_spoils_its_block(dtype, bits):
+def test_a_huge_gradient_counts_as_zero_anywhere_in_a_tile_and_a_nan_spoils_its_block():
+    for dtype, bits in product([torch.float32, torch.bfloat16], [8, 4]):
+        check_extreme_gradients(dtype, bits)
+
+
+def check_extreme_gradients(dtype, bits):
     size = 9 * 512 + 3 * 64 + 5
 
     def stepped(place, value):
@@ -146,3 +150,16 @@ def test_a_huge_gradient_counts_as_zero_anywhere_in_a_tile_and_a_nan_spoils_its_
             weights, momentum = stepped(place, value)
             assert (~weights.isfinite()).nonzero().flatten().tolist() == [place]
             assert torch.equal(momentum.isnan(), torch.arange(size) // 64 == place // 64)
+
+
+def test_a_nan_with_all_bits_set_spoils_what_a_sum_passes_it_on_to():
+    @rules.optimizer(rules.Slot("m"))
+    def Normalised(w, g, s, t, lr=1e-2):
+        s.m = 0.9 * s.m + g / rules.sqrt(rules.mean(g**2) + g**2 + 1)
+        return w - lr * s.m
+
+    param = Parameter(torch.ones(8192))
+    param.grad = torch.ones_like(param)
+    param.grad[:1].view(torch.uint8).fill_(255)
+    (optimizer := Normalised([param], state_bits=8, backend="llvm")).step()
+    assert optimizer.state[param]["m"].float().isnan().all()

@@ -215,7 +215,8 @@ def update(function: Function, work: Work) -> None:
     if takes_over_guard(work.variant):
         program = program.substituted({tracing.screened(rule): tracing.GRADIENT})
         [limit] = _coefficients(function, work, [tracing.gradient_limit(rule)]).values()
-        wild.remove(tracing.GRADIENT)
+        if not work.variant.has_side:  # Sums read the gradient as it is, and pass its NaNs on.
+            wild.remove(tracing.GRADIENT)
     if 8 in (widths := form.widths.values()) or (16 in widths and not work.is_tame):
         program = _tamed(program, wild)
     coefficients = _coefficients(function, work, program.coefficients)

@@ -82,5 +82,6 @@ class _Screen:
             g = halves.widen(self._grads.load(at), self._dtype)
             finite = select(abs(g) < self._limit, g, g * 0.0)
             g = select(abs(g) < math.inf, finite, g.constant(math.nan))
-            copy[at] = g if self._dtype == torch.float32 else halves.round_nearest(g, self._dtype)
+            # Rounding would give a NaN whose bits are all set.
+            copy[at] = g if self._dtype == torch.float32 else (g.view(I32) >> 16).to(copy.element)
         return copy
