@@ -63,8 +63,8 @@ LLVMLITE := 0.43.0
 llvmlite-check: $(READY)
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venvs/llvmlite-$(LLVMLITE) \
 	llvmlite==$(LLVMLITE)
-	PYTHONPATH=$(CURDIR)/.venvs/llvmlite-$(LLVMLITE) $(PYTEST) -k "llvm-cpu or healthy" \
-	tests/backends/test_agreement.py tests/rules tests/cli/test_doctor.py
+	PYTHONPATH=$(CURDIR)/.venvs/llvmlite-$(LLVMLITE) SURESTEP_TEST_ALL=1 $(PYTEST) \
+	-k "llvm-cpu or healthy" tests/backends/test_agreement.py tests/rules tests/cli/test_doctor.py
 
 # The last patch of each minor version, beside the environment's own. It needs no GPU.
 TRITONS := 3.1.0 3.2.0 3.3.1 3.4.0 3.5.1 3.6.0 3.7.1 3.8.0 3.9.0

@@ -43,6 +43,8 @@ EXHAUSTIVE_ONLY = re.compile(
     r"|narrower_cpu\[sse2|fsdp2_with_a_tensor_lr_a_sch|the_disk_cache_never|kernels_compile\[sm_(75|80)"
     r"|any_shapes_strides_and_options.*triton-cpu|ten_thousand_steps.*every_adam"
     r"|the_fsdp2_example_resumes|both_parts_run_and_the_report_is_whole"
+    # `make cpu-only-check` runs the whole doctor.
+    r"|a_healthy_cpu_passes_every_check"
     r"|resume_on_the_same_layout_is_bit_for_bit\[(hsdp|fsdp2-tp)-(lion8|sgd4|adamw16)"
 )
 
@@ -55,6 +57,7 @@ THINNED = {
         r"tests/(abuse|compile|backends/(llvm|test_agreement|test_portable)|step/test_(layouts|mem))"
         r"|test_(muon|low_precision|checkpoint|conformance|statistics|clipping|rounds)\.py"
         r"|test_(muon_options|replacements|grad_bits|ema|sums|micro_adam)\.py"
+        r"|test_a_compiled_step_equals_eager|test_it_passes_the_conformance_checks"
     ): 3,
 }
 

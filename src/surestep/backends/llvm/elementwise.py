@@ -208,7 +208,8 @@ def update(function: Function, work: Work) -> None:
     """Emit the code that takes one step on `work`."""
     form = work.variant.format
     assert isinstance(form, SlotFormat)
-    work.prefetch_start(function)
+    if form.bits <= 16:
+        work.prefetch_start(function)
     program, wild = _in_codec_terms(work.variant, form), {tracing.WEIGHT, tracing.GRADIENT}
     limit, rule = None, work.variant.rule
     assert isinstance(rule, ElementwiseRule)
