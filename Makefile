@@ -54,7 +54,8 @@ cpu-only-check: .venvs/cpu-only/.ready
 
 .venvs/cpu-only/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(CPU_BIN)/python -m pip install --quiet --editable . "torch==$(CPU_ONLY)" pytest pytest-xdist hypothesis
+	$(CPU_BIN)/python -m pip install --quiet --no-compile --editable . "torch==$(CPU_ONLY)" \
+	pytest pytest-xdist hypothesis
 	touch $@
 
 # The oldest that pyproject.toml allows, beside the environment's own. `make test` has the newest.
@@ -118,6 +119,6 @@ NEWEST_ONLY := torchao bitsandbytes deepspeed trl timm sentence-transformers
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]" \
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]" \
 	$(if $(TORCH),"torch==$(TORCH)",$(NEWEST_ONLY))
 	touch $@

@@ -45,17 +45,18 @@ EXHAUSTIVE_ONLY = re.compile(
     r"|the_fsdp2_example_resumes|both_parts_run_and_the_report_is_whole"
     # `make cpu-only-check` runs the whole doctor.
     r"|a_healthy_cpu_passes_every_check"
+    r"|right_on_every_shape\[triton-cpu-long|stable_in_16_bits\[shape[56]"
     r"|resume_on_the_same_layout_is_bit_for_bit\[(hsdp|fsdp2-tp)-(lion8|sgd4|adamw16)"
 )
 
 
 # Slow kinds of test. Of each such function, `make test` runs the first case and every so manyth.
 THINNED = {
-    re.compile(r"triton-cpu"): 5,
+    re.compile(r"triton-cpu|test_low_precision\.py"): 5,
     re.compile(r"tests/(distributed|trainers/test_r)"): 3,
     re.compile(
         r"tests/(abuse|compile|backends/(llvm|test_agreement|test_portable)|step/test_(layouts|mem))"
-        r"|test_(muon|low_precision|checkpoint|conformance|statistics|clipping|rounds)\.py"
+        r"|test_(muon|checkpoint|conformance|statistics|clipping|rounds)\.py"
         r"|test_(muon_options|replacements|grad_bits|ema|sums|micro_adam)\.py"
         r"|test_a_compiled_step_equals_eager|test_it_passes_the_conformance_checks"
     ): 3,
