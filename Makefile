@@ -8,6 +8,8 @@ READY := $(VENV)/.ready$(if $(TORCH),-torch-$(TORCH))
 # The number of test processes: one for each core, so one thread each. 0 runs in pytest's own.
 JOBS ?= auto
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS)
+# pip compiles no bytecode here, since few modules are used. Python must then keep its own.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo bench lint test test-all torch-version cpu-only-check llvmlite-check triton-check
 .PHONY: gpu-check gpu-tests gpu-report has-device
