@@ -34,6 +34,8 @@ class MicroKeeper(Keeper):
         entry, indices = super().upgraded(entry, shape), entry.get(INDICES)
         if isinstance(indices, Tensor) and indices.dtype in (torch.int32, torch.float16):
             check_readable(INDICES, indices)
+            if indices.nbytes > indices.untyped_storage().nbytes():  # Its copy could be vast.
+                raise StateError(f"'{INDICES}' is an expanded view")
             narrow = indices.to(torch.int16)
             # One that is no int16 stays out of range.
             return entry | {INDICES: narrow.masked_fill_(narrow != indices, -1)}
