@@ -29,6 +29,7 @@ CASES: dict[str, tuple[str, str, str, dict[str, Any]]] = {
     "AdamW fp16, 16-bit": ("distilgpt2", "float16", "AdamW", {}),
     "AdamW fp32, clipped": ("distilgpt2", "float32", "AdamW", {"max_grad_norm": 1.0}),
     "SGD fp32": ("distilgpt2", "float32", "SGD", {"momentum": 0.9}),
+    "SGD bf16, 8-bit": ("distilgpt2", "bfloat16", "SGD", {"momentum": 0.9, "state_bits": 8}),
     "MicroAdam fp32": ("distilgpt2", "float32", "MicroAdam", {}),
     "Muon fp32": ("muon", "float32", "Muon", {}),
     "LoRA fp32": ("lora", "float32", "AdamW", {}),

@@ -62,8 +62,9 @@ def beside_fp32(name, case, **options):
     kind=GRADIENTS,
 )
 def test_adam_has_no_drift_and_the_mean_step_of_fp32(case):
-    found = beside_fp32("Adam", case)
-    assert abs(found.drift) < CHANCE
+    found, again = (beside_fp32("Adam", case, seed=seed) for seed in (0, 1))
+    # Pooled, a real drift is 1.4 times as many standard errors, and chance no more.
+    assert abs(found.drift + again.drift) / math.sqrt(2) < CHANCE
     assert found.mean == pytest.approx(1, abs=0.05)
     if case["weights"][0] == FP32 and case["state_bits"] > 4:
         assert found.size == pytest.approx(1, abs=0.05)
