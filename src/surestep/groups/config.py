@@ -51,10 +51,9 @@ def clean(key: str, value: Any) -> Any:
 
 
 def flag(key: str, value: Any) -> bool | None:
-    if value is False or value is None or value is True:
+    value = _parsed(value) if isinstance(value, str) else value
+    if value is None or type(value) is bool:
         return value
-    if isinstance(value, str) and not isinstance(value := _parsed(value), str):
-        return flag(key, value)
     if isinstance(value, str | list | tuple) or value not in (0, 1):
         raise ValueError(f"Invalid {key}: {value!r}. Use True or False.")
     return bool(value)

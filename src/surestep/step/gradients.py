@@ -22,7 +22,7 @@ from surestep.rules.copying import Accumulate
 from surestep.rules.declarations import Code
 from surestep.state.coded import CodedTensor, Store, unsupported
 from surestep.state.encoding import Encoding, chunks
-from surestep.state.formats import BLOCK, CODED, SlotFormat
+from surestep.state.formats import BLOCK, CODED, GRAD_CODES, SlotFormat
 from surestep.state.layout import Layout, fits_storage, has_address
 from surestep.state.noise import seed_key
 from surestep.step import routes, staging
@@ -89,7 +89,7 @@ class Coder:
         return found
 
     def _addresses(self, packed: Tensor) -> list[int]:
-        return [packed.data_ptr(), packed.data_ptr() + -(-self._span.length // BLOCK) * BLOCK]
+        return [packed.data_ptr(), packed.data_ptr() + GRAD_CODES.nbytes(self._span.length, BLOCK)]
 
     def norm(self, packed: Tensor) -> Tensor:
         squares = torch.zeros(1, 1, dtype=devices.widest_float(self.device), device=self.device)
