@@ -124,6 +124,13 @@ def test_a_gradient_that_turns_bad_after_a_good_step_is_caught(setup):
             optimizer.step()
 
 
+def test_a_gradient_of_bytes_is_not_taken_for_an_8_bit_one(setup):
+    train(optimizer := setup.build(params := setup.params()), steps=1)
+    params[1].grad.data = torch.ones(33, dtype=torch.uint8)
+    with refused(optimizer, RuntimeError, "a gradient of torch.uint8"):
+        optimizer.step()
+
+
 def shrink_in_place(entry, key):
     entry[key].data = entry[key].data[:1]
 

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from surestep._torch_private import MetadataGuard, matches, metadata_guard
 from surestep.backends.contract import FallbackWarning, Span
+from surestep.rules.declarations import Code
 from surestep.sharding import shards, subclasses
 from surestep.state import offload, residual
+from surestep.state.encoding import Encoding
 from surestep.state.formats import BLOCK, CODED, REAL_DTYPES, RESIDUAL, SlotFormat
 from surestep.state.keeper import Entry, Keeper, StateError
 from surestep.state.layout import Layout, fits_storage, has_address, overlaps_itself
@@ -61,9 +63,16 @@ def _problem(weight: Tensor, grad: Tensor) -> str | None:
     return None
 
 
+def _is_coded(grad: Tensor, weight: Tensor) -> bool:
+    """Say whether these are the bytes of an 8-bit gradient, and no plain gradient of integers."""
+    if grad.dtype != CODED or grad.layout != torch.strided or not grad.is_contiguous():
+        return False
+    return grad.shape == (Encoding(8, Code.ROOT, Layout.row_major((weight.numel(),))).nbytes,)
+
+
 def require_sound(label: str, weight: Tensor, grad: Tensor) -> None:
     """Raise unless this local weight can be updated with this local gradient."""
-    if problem := _problem(weight, weight if grad.dtype == CODED else grad):
+    if problem := _problem(weight, weight if _is_coded(grad, weight) else grad):
         raise RuntimeError(f"{label} {problem}.")
 
 
