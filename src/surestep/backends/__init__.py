@@ -2,14 +2,18 @@
 
 import importlib
 import sys
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from surestep.backends import devices, self_check
 from surestep.backends.contract import Kernel, UnavailableError, Variant
 from surestep.backends.lock import COMPILING
+
+if TYPE_CHECKING:
+    from surestep.backends.llvm.snapshot import Snapshot
 
 NAMES = ("auto", "llvm", "triton", "portable")
 _FASTEST = {"cpu": "llvm", "cuda": "triton"}
@@ -56,6 +60,21 @@ def _choose(requested: str, variant: Variant, device: torch.device, addressable:
         raise UnavailableError(
             f"backend='{name}' cannot be used: {error}. backend='auto' picks one that can."
         ) from error
+
+
+def snapshot(members: int, roles: int) -> "Snapshot | None":
+    """Return a quicker check of a batch's tensors, where torch and llvmlite allow one."""
+    return make(members, roles) if (make := _snapshot_maker()) else None
+
+
+@cache
+def _snapshot_maker() -> "Callable[[int, int], Snapshot] | None":
+    try:
+        from surestep.backends.llvm.snapshot import Snapshot, scanner
+
+        return partial(Snapshot, scan) if (scan := scanner()) else None
+    except Exception:
+        return None
 
 
 def how_to_install(package: str) -> str:

@@ -14,14 +14,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor, UntypedStorage
 
+from surestep import backends
 from surestep._torch_private import MetadataGuard, matches, metadata_guard
-from surestep.backends.contract import GRAD, NO_GRADIENT, UNITS, Launch, table_of
+from surestep.backends.contract import GRAD, NO_GRADIENT, UNITS, Addresses, Launch, table_of
 from surestep.state.formats import CODED
 from surestep.state.keeper import Entry
 from surestep.step.inputs import Step
 from surestep.step.members import Member, address_table
 
 _FEW = 256
+_WORTH_A_SNAPSHOT = 16
+"""With fewer members, calling its native loop takes as long as it saves."""
 _encoding_of, _bytes_of = attrgetter("encoding"), attrgetter("store.current")
 
 
@@ -40,6 +43,10 @@ class Batch:
         self.members, self.routes, self._format = members, members[0].routes, members[0].format
         self.pick = picker([member.position for member in members])
         """Picks its items from a list that has one for each of the step's parameters."""
+        self._snapshot = None
+        """It recognises tensors that have passed `_checked_one_by_one`, and accepts no others."""
+        if len(members) >= _WORTH_A_SNAPSHOT and self.routes[0].addressable:
+            self._snapshot = backends.snapshot(len(members), 2 + len(self._format.keys))
 
     def active(self, step: Step) -> list[Member]:
         return list(compress(self.members, self.pick(step.has_grad)))
@@ -63,7 +70,7 @@ class Batch:
         self._whole_guard: MetadataGuard | None = None
         self._grad_extents = [member.grad_extent for member in members]
         self._grad_itemsizes = [member.grad_itemsize for member in members]
-        self._grad_pointers: list[int] = []
+        self._grad_pointers = b""
         self._is_addressable = self.routes[0].addressable
         if self._is_addressable:
             self._pointers = table_of([member.pointers for member in members]).T.ravel().tolist()
@@ -77,24 +84,35 @@ class Batch:
         """
         mask = None if step.mask is None or all(own := self.pick(step.mask)) else own
         tensors = list(_masked(self.pick(step.weights), mask))
-        if not tensors:
+        if not (count := len(tensors)):
             return True
         try:
             if not self._add_state(tensors, _masked(self.pick(entries), mask), mask):
                 return False
         except (KeyError, AttributeError):
             return False
-        written, grads = len(tensors), _masked(self.pick(step.grads), mask)
+        grads = _masked(self.pick(step.grads), mask)
         tensors += grads
-        if not self._have_their_metadata(tensors, mask):
-            return False
         if not self._is_addressable:
-            return True
+            return self._have_their_metadata(tensors, mask)
+        pointers = self._snapshot.gradients(tensors, mask) if self._snapshot else None
+        if pointers is None:
+            pointers = self._checked_one_by_one(tensors, count, mask)
+        return pointers is not None and self._follow_gradients(grads, pointers, mask)
+
+    def _checked_one_by_one(
+        self, tensors: list[Tensor], count: int, mask: Sequence[bool] | None
+    ) -> Addresses | None:
+        """Return the gradients' addresses if the rest is as planned."""
+        if not self._have_their_metadata(tensors, mask):
+            return None
         pointers = list(map(Tensor.data_ptr, tensors))
         every = None if mask is None else [*mask] * (1 + len(self._getters))
-        if pointers[:written] != _masked(self._pointers, every):
-            return False
-        return self._follow_gradients(grads, pointers[written:], mask)
+        if pointers[:-count] != _masked(self._pointers, every):
+            return None
+        if self._snapshot:
+            self._snapshot.take(tensors, mask)
+        return np.array(pointers[-count:], np.int64)
 
     def _add_state(
         self, tensors: list[Tensor], entries: Sequence[Entry], mask: Sequence[bool] | None
@@ -121,15 +139,16 @@ class Batch:
         # One guard for the whole batch is a third faster. For many tensors the second step builds
         # it, since the first is slow enough already. A bucket of large gradients gets it at once:
         # lasting allocations in a later backward pass fragment the heap, by a byte a parameter.
-        if mask is None and (count <= _FEW or self._grad_pointers or not self._is_addressable):
+        is_due = count <= _FEW or self._grad_pointers or not self._is_addressable
+        if mask is None and is_due and not self._snapshot:
             self._whole_guard = metadata_guard(tensors)
         return True
 
     def _follow_gradients(
-        self, grads: Sequence[Tensor], pointers: list[int], mask: Sequence[bool] | None
+        self, grads: Sequence[Tensor], pointers: Addresses, mask: Sequence[bool] | None
     ) -> bool:
         """Enter the gradients' addresses, unless one has moved out of its storage."""
-        if mask is None and pointers == self._grad_pointers:
+        if mask is None and pointers.tobytes() == self._grad_pointers:
             return True
         # This is `layout.fits_storage`, but quick. Freeing or shrinking a storage moves it too.
         starts = map(mul, map(Tensor.storage_offset, grads), _masked(self._grad_itemsizes, mask))
@@ -137,9 +156,9 @@ class Batch:
         if not all(map(le, map(add, starts, _masked(self._grad_extents, mask)), sizes)):
             return False
         if mask is None:
-            self.addresses[:, GRAD], self._grad_pointers = pointers, pointers
+            self.addresses[:, GRAD], self._grad_pointers = pointers, pointers.tobytes()
         else:
-            self.addresses[:, GRAD], self._grad_pointers = NO_GRADIENT, []
+            self.addresses[:, GRAD], self._grad_pointers = NO_GRADIENT, b""
             self.addresses[np.frombuffer(bytes(mask), np.bool_), GRAD] = pointers
         if self.routes[0].variant.grad_dtype == CODED:
             self.addresses[:, UNITS] = self.addresses[:, GRAD] + self._to_units

@@ -335,6 +335,12 @@ class Function:
             pointer.align = 64
         return Array(self.builder, pointer, element)
 
+    def call(self, address: int, result: Type, *arguments: Value) -> Value:
+        """Call a C function of this process."""
+        signature = ir.FunctionType(result, [each.ref.type for each in arguments])
+        callee = self.builder.inttoptr(I64(address), signature.as_pointer())
+        return Value(self.builder, self.builder.call(callee, [each.ref for each in arguments]))
+
     def copy_bytes(self, target: Value, source: Value, count: Value) -> None:
         pointers = [Array.at(address, I8).pointer for address in (target, source)]
         self._call_on_bytes("llvm.memcpy", [*pointers, count.ref], overloads=(0, 1, 2))
