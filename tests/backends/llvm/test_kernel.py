@@ -101,7 +101,7 @@ def never(_):
 
 def test_the_order_of_the_lanes_changes_no_bit(setup, monkeypatch):
     results = []
-    for avx512, is_narrow in [(False, driver.is_narrow), (True, driver.is_narrow), (True, never)]:
+    for avx512, is_narrow in product([False, True], [driver.is_narrow, never]):
         monkeypatch.setattr(driver, "has_avx512", lambda answer=avx512: answer)
         monkeypatch.setattr(driver, "is_narrow", is_narrow)
         monkeypatch.setattr(backends, "choose", backends.choose.__wrapped__)
@@ -109,8 +109,8 @@ def test_the_order_of_the_lanes_changes_no_bit(setup, monkeypatch):
         train(optimizer := setup.build(setup.params(shapes=[(67, 65)])))
         results.append(snapshot(optimizer))
         monkeypatch.undo()
-    assert_identical(*results[:2])
-    assert_identical(*results[1:])
+    for other in results[1:]:
+        assert_identical(other, results[0])
 
 
 def test_compiling_writes_no_file(tmp_path):

@@ -16,6 +16,7 @@ import torch
 
 from surestep.backends.llvm import halves
 from surestep.backends.llvm.driver import Work
+from surestep.backends.llvm.lanes import blended, saturated
 from surestep.backends.llvm.noise import for_state
 from surestep.backends.llvm.simd import (
     F32,
@@ -180,12 +181,8 @@ def _each_half(tile: Tile, lanes: Value) -> Callable[[int], Value]:
     return lambda count: doubled().splat(count // 2).recut(I16)
 
 
-def _to_bytes(counts: Value) -> Value:
-    return minimum(maximum(counts, 0), 255).to(I8)
-
-
 def _sign_bytes(upper: Value) -> Value:
-    return minimum(maximum(upper, -128), 127).to(I8) & 0x80
+    return saturated(upper, signed=True) & 0x80
 
 
 class _EightBit(Quantised):
@@ -202,7 +199,7 @@ class _EightBit(Quantised):
         raise NotImplementedError
 
     def store(self, offset: int, value: Value) -> None:
-        rounded = self.order.from_upper_halves(value.view(I32) + self.noise(offset))
+        rounded = blended(value.view(I32) + self.noise(offset))
         self.collect(offset, rounded, rounded & self.magnitude_bits)
 
     def scales_for(self, largest: Value) -> Value:
@@ -214,7 +211,13 @@ class _EightBit(Quantised):
     def count(self, rounded: Value) -> Value:
         """Return each magnitude's number of levels above the block's lowest."""
         above = (rounded & self.magnitude_bits) - self._lowest(BLOCK)
-        return _to_bytes(above.shift_signed(7 - self.mantissa))
+        return saturated(above.shift_signed(7 - self.mantissa), signed=False)
+
+    def packed(self, levels: Value) -> Value:
+        return self.order.sorted_bytes(self.coded(levels))
+
+    def coded(self, levels: Value) -> Value:
+        return self.count(levels)
 
 
 class Signed8(_EightBit):
@@ -232,7 +235,7 @@ class Signed8(_EightBit):
             bits = (codes.to(I32, signed=True) << 20) & (SIGN | 0x7F << 20)
         return bits.view(F32) * 2.0**120
 
-    def packed(self, levels: Value) -> Value:
+    def coded(self, levels: Value) -> Value:
         counts = self.count(levels)
         return select(counts > 7, counts, counts.constant(0)) | _sign_bytes(levels)
 
@@ -257,7 +260,7 @@ class Fine8(_EightBit):
     def store(self, offset: int, value: Value) -> None:
         magnitude = abs(value)
         self.collect(offset, magnitude, magnitude.view(I32))
-        self._signs[offset] = self.tile.keep(self.order.from_upper_halves(value.view(I32)))
+        self._signs[offset] = self.tile.keep(blended(value.view(I32)))
 
     def scales_for(self, largest: Value) -> Value:
         top = (largest + FINE_CARRY) >> 23
@@ -267,9 +270,9 @@ class Fine8(_EightBit):
 
     def level(self, kept: Value, offset: int) -> Value:
         folded = maximum(fma(kept, 0.5, self._start().view(F32)), kept)
-        return self.order.from_upper_halves(folded.view(I32) + self.noise(offset))
+        return blended(folded.view(I32) + self.noise(offset))
 
-    def packed(self, levels: Value) -> Value:
+    def coded(self, levels: Value) -> Value:
         signs = _sign_bytes(concatenate([kept() for kept in self._signs.values()]))
         return self.count(levels).intrinsic("umin", FINE_TOP) | signs
 
@@ -289,6 +292,3 @@ class Unsigned8(_EightBit):
             upper = (codes.to(I16) << 3) + self._upper(codes.lanes)
             return self.order.to_upper_halves(upper).view(F32)
         return ((codes.to(I32) << 19) + self._whole()).view(F32)
-
-    def packed(self, levels: Value) -> Value:
-        return self.count(levels)

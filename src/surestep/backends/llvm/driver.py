@@ -142,10 +142,10 @@ def is_narrow(variant: Variant) -> bool:
 
 def _order(variant: Variant) -> Order:
     """Choose the lanes' order. MicroAdam's positions and sums need that of memory."""
-    is_free = variant.is_elementwise and not variant.rule.side.sums
-    if is_free and is_narrow(variant):
-        return Order(evens_first=True, lanes=32 if has_avx512() else 16)
-    return IN_MEMORY_ORDER
+    if not variant.is_elementwise or variant.rule.side.sums:
+        return IN_MEMORY_ORDER
+    is_wide = has_avx512() and any(b.real_dtype.itemsize <= 2 for b in variant.streams.values())
+    return Order(evens_first=is_narrow(variant), lanes=32 if is_wide else 16)
 
 
 def tasks(function: Function, job: Array) -> Iterator[tuple[Value, Value, Value, Value]]:

@@ -7,7 +7,8 @@ odd ones another, a shift or a mask widens them, and a blend narrows them, with 
 
 from dataclasses import dataclass
 
-from surestep.backends.llvm.simd import I16, I32, LANES, Value, concatenate
+from surestep.backends.llvm.compiler import has_avx2, has_avx512
+from surestep.backends.llvm.simd import I8, I16, I32, LANES, Value, concatenate, maximum, minimum
 from surestep.state.formats import BLOCK
 
 
@@ -45,11 +46,43 @@ class Order:
 
     def from_upper_halves(self, x: Value) -> Value:
         """Return the upper halves of the lanes, in memory order."""
-        if not self.evens_first:
-            return (x >> 16).to(I16)
-        evens, odds = x.halves()
-        blend = [i + self.lanes * (i % 2) for i in range(self.lanes)]
-        return (evens >> 16).recut(I16).shuffle(blend, odds.recut(I16))
+        return blended(x) if self.evens_first else (x >> 16).to(I16)
+
+    def sorted_bytes(self, packed: Value) -> Value:
+        """Put a block in memory order, after `blended` and `saturated` have mixed it."""
+        half, runs = self.lanes // 2, _register_words() // 8
+        blend = [self.positions[i // 2 + i % 2 * half] for i in range(self.lanes)]
+        words = [offset + position for offset in self.offsets for position in blend]
+        elements = [
+            words[start + 8 * (i // 2 + i % 2 * runs) + j]
+            for start in range(0, BLOCK, 16 * runs)
+            for i in range(2 * runs)
+            for j in range(8)
+        ]
+        return packed.shuffle(list(map(elements.index, range(BLOCK))))
+
+
+def blended(x: Value) -> Value:
+    """Return the lanes' upper 16 bits, in turn from the first half of the lanes and the last."""
+    first, last = x.halves()
+    blend = [i + x.lanes * (i % 2) for i in range(x.lanes)]
+    return (first >> 16).recut(I16).shuffle(blend, last.recut(I16))
+
+
+def _register_words() -> int:
+    return 32 if has_avx512() else 16 if has_avx2() else 8
+
+
+def saturated(words: Value, signed: bool) -> Value:
+    """Clamp 16-bit lanes to bytes. x86 does it in one step, taking 8 from two registers in turn."""
+    if not has_avx2():
+        return minimum(maximum(words, -128 * signed), 255 >> signed).to(I8)
+    if words.lanes > 2 * _register_words():
+        return concatenate([saturated(half, signed) for half in words.halves()])
+    first, last = words.halves()
+    name = "packsswb" if signed else "packuswb"
+    name = f"x86.avx512.{name}.512" if has_avx512() else f"x86.avx2.{name}"
+    return first.call(name, last, like=first.recut(I8))
 
 
 IN_MEMORY_ORDER = Order(evens_first=False)

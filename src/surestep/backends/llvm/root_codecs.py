@@ -9,7 +9,8 @@ import torch
 
 from surestep.backends.llvm import halves
 from surestep.backends.llvm.codecs import Quantised
-from surestep.backends.llvm.compiler import has_avx2
+from surestep.backends.llvm.compiler import has_avx2, has_avx512
+from surestep.backends.llvm.lanes import Order
 from surestep.backends.llvm.noise import fraction_plus
 from surestep.backends.llvm.simd import (
     F32,
@@ -17,6 +18,7 @@ from surestep.backends.llvm.simd import (
     I16,
     I32,
     Value,
+    concatenate,
     fma,
     minimum,
     select,
@@ -58,11 +60,25 @@ class _Stretched(Quantised):
         """Return `level` of each 4-bit code xor `flip`. It must be exact in bf16."""
         half, offset = divmod(offset, BLOCK // 2)
         packed, part = self.codes.load(0, BLOCK // 2), range(offset, offset + self.order.lanes)
+        table = [level(float(code ^ flip)) for code in range(16)]
+        if has_avx512():
+            return _permuted(table, packed.shuffle(part), 4 * half, self.order)
         codes = packed >> 4 if half else packed & 15
         if not has_avx2():
             return level(self.order.to_lanes((codes ^ flip).shuffle(part)).to(I32).to(F32))  # type: ignore[no-any-return]
-        table = [level(float(code ^ flip)) for code in range(16)]
         return halves.widen(_look_up(table, codes).shuffle(part), torch.bfloat16, self.order)
+
+
+def _permuted(table: list[float], packed: Value, shift: int, order: Order) -> Value:
+    """Look up one nibble of each byte. AVX-512 reads only the lowest four bits of an index."""
+    if order.evens_first:
+        pairs = packed.to(I16).recut(I32)
+        indices = concatenate([pairs >> shift, pairs >> (shift + 16)])
+    else:
+        indices = packed.to(I32) >> shift
+    entries = indices.vector(np.array(table, np.float32).view(np.int32).tolist())
+    registers = indices.halves() if indices.lanes > len(table) else [indices]
+    return concatenate([entries.call("x86.avx512.permvar.si.512", i) for i in registers]).view(F32)
 
 
 def _look_up(table: list[float], indices: Value) -> Value:

@@ -153,12 +153,13 @@ class Value:
             f"{name}.v{self.lanes}{element}" if self.lanes else f"{name}.{element}", *others
         )
 
-    def call(self, name: str, *others: Operand) -> "Value":
-        """Apply an intrinsic, given its whole name, whose operands and result have one type."""
+    def call(self, name: str, *others: Operand, like: "Value | None" = None) -> "Value":
+        """Apply an intrinsic, given its whole name. The result has the type of `like`, or this."""
         name = f"llvm.{name}"
         arguments = [self.ref, *(self.match(other)[1].ref for other in others)]
         module = self.builder.module
-        signature = ir.FunctionType(self.ref.type, [argument.type for argument in arguments])
+        result = (self if like is None else like).ref.type
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
         function = module.globals.get(name) or ir.Function(module, signature, name)
         return self.new(self.builder.call(function, arguments))
 
