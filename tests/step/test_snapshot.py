@@ -19,6 +19,7 @@ from tests.support import (
     assert_identical,
     clones,
     needs_torch,
+    refused,
     set_gradients,
     snapshot,
     train,
@@ -150,3 +151,24 @@ def test_a_torch_without_the_api_checks_in_python(monkeypatch):
     ours, theirs = surestep.AdamW(params), torch.optim.AdamW(clones(params), foreach=False)
     train(ours, theirs)
     assert_follows(ours, theirs)
+
+
+def test_an_error_from_a_signal_handler_is_not_swallowed():
+    def scan_and_raise(job):
+        scan(job)
+        raise RuntimeError("pre-empted")
+
+    train(optimizer := surestep.AdamW([Parameter(torch.randn(5)) for _ in range(20)]))
+    [batch] = optimizer._planner._plans[0].batches
+    scan, batch._snapshot._scan = batch._snapshot._scan, scan_and_raise
+    with refused(optimizer, RuntimeError, "pre-empted"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("dtype", "backend"), [(torch.complex64, "auto"), (BF16, "portable")])
+def test_where_it_cannot_serve_the_batch_has_one_guard_instead(dtype, backend):
+    params = [Parameter(torch.randn(5, dtype=dtype)) for _ in range(20)]
+    train(optimizer := surestep.AdamW(params, backend=backend))
+    [batch] = optimizer._planner._plans[0].batches
+    assert batch._snapshot is None
+    assert batch._whole_guard is not None

@@ -70,10 +70,11 @@ def snapshot(members: int, roles: int) -> "Snapshot | None":
 @cache
 def _snapshot_maker() -> "Callable[[int, int], Snapshot] | None":
     try:
-        from surestep.backends.llvm.snapshot import Snapshot, scanner
+        with COMPILING:
+            from surestep.backends.llvm.snapshot import Snapshot, scanner
 
-        return partial(Snapshot, scan) if (scan := scanner()) else None
-    except Exception:
+            return partial(Snapshot, scan) if (scan := scanner()) else None
+    except Exception:  # A GPU's kernels work without llvmlite, and the doctor reports it.
         return None
 
 

@@ -43,10 +43,6 @@ class Batch:
         self.members, self.routes, self._format = members, members[0].routes, members[0].format
         self.pick = picker([member.position for member in members])
         """Picks its items from a list that has one for each of the step's parameters."""
-        self._snapshot = None
-        """It recognises tensors that have passed `_checked_one_by_one`, and accepts no others."""
-        if len(members) >= _WORTH_A_SNAPSHOT and self.routes[0].addressable:
-            self._snapshot = backends.snapshot(len(members), 2 + len(self._format.keys))
 
     def active(self, step: Step) -> list[Member]:
         return list(compress(self.members, self.pick(step.has_grad)))
@@ -76,6 +72,11 @@ class Batch:
             self._pointers = table_of([member.pointers for member in members]).T.ravel().tolist()
             self.addresses = address_table(members, form)
             self._to_units = self.addresses[:, UNITS].copy()
+        is_worth_it = len(members) >= _WORTH_A_SNAPSHOT and self.routes[0].choice.kernel
+        self._snapshot = (
+            backends.snapshot(len(members), 2 + len(form.keys)) if is_worth_it else None
+        )
+        """It recognises tensors that have passed `_checked_one_by_one`, and accepts no others."""
 
     def fits(self, step: Step, entries: Sequence[Entry]) -> bool:
         """Say whether only gradients have moved, and enter their addresses.
@@ -110,8 +111,8 @@ class Batch:
         every = None if mask is None else [*mask] * (1 + len(self._getters))
         if pointers[:-count] != _masked(self._pointers, every):
             return None
-        if self._snapshot:
-            self._snapshot.take(tensors, mask)
+        if self._snapshot and not self._snapshot.take(tensors, mask):
+            self._snapshot = None
         return np.array(pointers[-count:], np.int64)
 
     def _add_state(

@@ -64,10 +64,11 @@ def _problem(weight: Tensor, grad: Tensor) -> str | None:
 
 
 def _is_coded(grad: Tensor, weight: Tensor) -> bool:
-    """Say whether these are the bytes of an 8-bit gradient, and no plain gradient of integers."""
-    if grad.dtype != CODED or grad.layout != torch.strided or not grad.is_contiguous():
+    """Say whether a kernel can read these bytes as an 8-bit gradient of this weight."""
+    if grad.dtype != CODED or grad.layout != torch.strided or grad.device != weight.device:
         return False
-    return grad.shape == (Encoding(8, Code.ROOT, Layout.row_major((weight.numel(),))).nbytes,)
+    size = Encoding(8, Code.ROOT, Layout.row_major((weight.numel(),))).nbytes
+    return grad.shape == (size,) and grad.is_contiguous()
 
 
 def require_sound(label: str, weight: Tensor, grad: Tensor) -> None:

@@ -95,6 +95,19 @@ def test_the_kernels_are_right_on_a_narrower_cpu(cpu):
     assert " passed" in run_python("-m", "pytest", "-q", tests, "-k", "llvm and adam", **options)
 
 
+@x86
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="needs AVX2")
+def test_switching_off_a_feature_switches_off_those_that_build_on_it():
+    script = """import torch, surestep
+param = torch.zeros(5000)
+param.grad = torch.ones(5000)
+for bits in (8, 4):
+    surestep.Adam([param], lr=1, state_bits=bits, backend="llvm").step()
+print(param.round().unique())"""
+    features = "+avx2,+fma,+avx512bw,-avx512f"
+    assert "[-2.]" in run_python("-c", script, SURESTEP_CPU_FEATURES=features)
+
+
 def never(_):
     return False
 

@@ -217,6 +217,7 @@ class _EightBit(Quantised):
         return self.order.sorted_bytes(self.coded(levels))
 
     def coded(self, levels: Value) -> Value:
+        """Return the block's bytes, in the order that `count` gives."""
         return self.count(levels)
 
 

@@ -34,19 +34,25 @@ def _cpu() -> tuple[str, str]:
     return name or binding.get_host_cpu_name(), features
 
 
+def _has(feature: str, *bases: str) -> bool:
+    """LLVM drops a feature if one that it builds on is switched off."""
+    listed = _cpu()[1].split(",")
+    return f"+{feature}" in listed and not any(f"-{each}" in listed for each in (feature, *bases))
+
+
 def has_avx2() -> bool:
-    return "+avx2" in _cpu()[1].split(",") or has_avx512()
+    return _has("avx2", "avx") or has_avx512()
 
 
 def has_avx512() -> bool:
     """Say whether code is compiled for a CPU whose registers hold 32 lanes of 16 bits."""
-    return "+avx512bw" in _cpu()[1].split(",")
+    return _has("avx512bw", "avx512f", "evex512", "avx2", "avx", "fma", "f16c")
 
 
 def converts_fp16() -> bool:
     """Say whether the CPU has instructions for it. Without them, LLVM would call a helper."""
     is_arm = binding.get_process_triple().startswith(("aarch64", "arm64"))
-    return is_arm or {"+f16c", "+avx"} <= {*_cpu()[1].split(",")}
+    return is_arm or (_has("f16c") and _has("avx"))
 
 
 def _require_executable_memory() -> None:

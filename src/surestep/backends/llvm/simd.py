@@ -19,6 +19,7 @@ LANES = 16
 Type = Any
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 _WIDTHS = {F16: 16, F32: 32, F64: 64}
+VOID = ir.VoidType()
 I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
 
 Operand = Union["Value", int, float]
@@ -282,7 +283,7 @@ class Array:
     def prefetch(self, index: Value | int) -> None:
         """Ask for a cache line. Any address will do, even one that is not mapped."""
         pointer = (self + index).view(I8).pointer
-        signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
+        signature = ir.FunctionType(VOID, [pointer.type, I32, I32, I32])
         function = self.builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], signature)
         self.builder.call(function, [pointer, I32(0), I32(3), I32(1)])
 
@@ -313,7 +314,7 @@ class Function:
     """A native function of one address, being emitted. Use it as a context manager."""
 
     def __init__(self, module: ir.Module, name: str) -> None:
-        self._function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), name)
+        self._function = ir.Function(module, ir.FunctionType(VOID, [I64]), name)
         self.builder = ir.IRBuilder(self._function.append_basic_block())
         body = self._function.append_basic_block()
         self.builder.branch(body)

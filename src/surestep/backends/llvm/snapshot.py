@@ -14,7 +14,17 @@ from torch import Tensor
 
 from surestep.backends.contract import Addresses
 from surestep.backends.llvm.compiler import Compiled
-from surestep.backends.llvm.simd import I8, I32, I64, Array, Function, Value, Variable, minimum
+from surestep.backends.llvm.simd import (
+    I8,
+    I32,
+    I64,
+    VOID,
+    Array,
+    Function,
+    Value,
+    Variable,
+    minimum,
+)
 
 # The fields of a job, all int64. `_SAME` is the answer: how many tensors matched.
 _TENSORS, _COUNT, _MEMBERS, _PLACES, _TABLE, _DIMS, _TAKES, _SAME = range(8)
@@ -34,24 +44,23 @@ _AHEAD = 8
 class Snapshot:
     """A batch's tensors as they were when taken: its weights, each key of state, its gradients.
 
-    A gradient may move. State must stay the same tensor, which `_HOME` tells: that is where torch
-    keeps its sizes. So state needs no look at its lazy bits, which only torch's private functions
-    would set on the same dense memory.
+    A gradient may move. State must keep its `_HOME`, where torch has the tensor's sizes. Its lazy
+    bits are not looked at, since only torch's private functions set them on dense real memory.
     """
 
     def __init__(self, scan: Callable[[int], None], members: int, roles: int) -> None:
         self._scan, self._table = scan, np.zeros((roles, members, _SHAPE), np.int64)
         self._places = np.arange(roles * members, dtype=np.int64).reshape(roles, members)
 
-    def take(self, tensors: list[Tensor], mask: Sequence[bool] | None) -> None:
-        """Note the tensors of the members in `mask`, or of all, unless lazy bits could matter."""
+    def take(self, tensors: list[Tensor], mask: Sequence[bool] | None) -> bool:
+        """Note the tensors of the members in `mask`, or of all. Say whether that was possible."""
         operands = self._operands(tensors)
         if any(map(Tensor.is_complex, operands)) or any(map(Tensor.is_neg, operands)):
-            return
+            return False
         width = _SHAPE + 2 * max(map(Tensor.dim, tensors))
         if width > self._table.shape[-1]:
             self._table = np.zeros((*self._places.shape, width), np.int64)
-        self._run(tensors, mask, takes=True)
+        return self._run(tensors, mask, takes=True) is not None
 
     def gradients(self, tensors: list[Tensor], mask: Sequence[bool] | None) -> Addresses | None:
         """Return the gradients' addresses, or None if anything else has changed."""
@@ -71,18 +80,19 @@ class Snapshot:
         dims = (table.shape[-1] - _SHAPE) // 2
         fields = id(tensors), places.size, places.shape[1], places.ctypes.data, table.ctypes.data
         job = (ctypes.c_int64 * (_SAME + 1))(*fields, dims, takes)
-        try:
-            self._scan(ctypes.addressof(job))
-        except Exception:  # DLPack cannot describe one of them, such as a sparse gradient.
-            return None
+        self._scan(ctypes.addressof(job))
         return table[-1, chosen, _ADDRESS] if job[_SAME] == len(tensors) else None
+
+
+def _python_function(name: str) -> int:
+    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
 
 
 def _emit(function: Function, describe: int) -> None:
     job = Array.at(function.argument, I64)
     tensors, count, members, dims = job[_TENSORS], job[_COUNT], job[_MEMBERS], job[_DIMS]
     takes, places = job[_TAKES] > 0, Array.at(job[_PLACES], I64)
-    get_item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value or 0
+    get_item, clear_error = map(_python_function, ("PyList_GetItem", "PyErr_Clear"))
     found, index = function.scratch(I64, _BYTE_OFFSET + 1), Variable(function, count * 0)
     is_same = Variable(function, count >= 0)
 
@@ -105,6 +115,8 @@ def _emit(function: Function, describe: int) -> None:
         expect(row + _TYPE, Array.at(tensor, I64)[_TYPE_WORD])
         with function.when(is_same.value):
             is_same.value = function.call(describe, I32, tensor, found.address).equals(0)
+            with function.when(is_same.value ^ 1):  # As for a sparse gradient.
+                function.call(clear_error, VOID)
         with function.when(is_same.value):
             address = found[_DATA] + found[_BYTE_OFFSET]
             is_same.value = takes | address.equals(0).equals(row[_ADDRESS].equals(0))
@@ -133,5 +145,5 @@ def scanner() -> Callable[[int], None] | None:
     if not (describe := ctypes.c_uint64.from_address(api + 8 * _DESCRIBE).value):
         return None
     compiled = Compiled(lambda function: _emit(function, describe))
-    # Called like this it keeps the GIL, and an error that torch has set is raised.
+    # Called like this it keeps the GIL.
     return ctypes.cast(compiled.function, ctypes.PYFUNCTYPE(None, ctypes.c_void_p))
