@@ -4,7 +4,7 @@ python -m benchmarks.revisions REVISION [REVISION ...] [--case REGEX]
 
 A revision is a commit, or a folder that holds `src`. Each runs in a process of its own, and they
 take turns. The ratios are to the first one's time. An equals sign means that the weights ended
-with the same bits.
+with the same bits. A case that ends in "host" leaves out the time of the kernel.
 """
 
 import argparse
@@ -34,6 +34,8 @@ CASES: dict[str, tuple[str, str, str, dict[str, Any]]] = {
     "Muon fp32": ("muon", "float32", "Muon", {}),
     "LoRA fp32": ("lora", "float32", "AdamW", {}),
     "LoRA bf16, 8-bit": ("lora", "bfloat16", "AdamW", {"state_bits": 8}),
+    "LoRA fp32, host": ("lora", "float32", "AdamW", {}),
+    "LoRA 8-bit, host": ("lora", "bfloat16", "AdamW", {"state_bits": 8}),
     "LoRA, clipped": ("lora", "float32", "AdamW", {"max_grad_norm": 1.0}),
     "LoRA in groups": ("lora-groups", "float32", "AdamW", {}),
     "LoRA, portable": ("lora", "bfloat16", "AdamW", {"state_bits": 4, "backend": "portable"}),
@@ -47,8 +49,18 @@ def _serve(source: str, case: str, pipe: Any) -> None:
     import torch
 
     import surestep
+    from surestep.backends.llvm import threads
     from surestep.cli.workloads import WORKLOADS
 
+    # The kernel still runs, so that the host finds the cache as cold as it really is.
+    def run_untimed(*arguments: Any, run: Any = threads.run) -> None:
+        nonlocal start
+        before = time.perf_counter()
+        run(*arguments)
+        start += time.perf_counter() - before
+
+    if case.endswith("host"):
+        threads.run = run_untimed
     name, dtype, kind, options = CASES[case]
     params = WORKLOADS[name].parameters(getattr(torch, dtype), torch.device("cpu"))
     optimizer = getattr(surestep, kind)(WORKLOADS[name].groups(params), **options)
