@@ -26,21 +26,15 @@ CPU = torch.device("cpu")
 ADAMS = [*OURS[torch.float32], BASELINE, TORCH_DEFAULT, *(p for p in PEERS if p.is_installed)]
 BATCHES = [(1, 64), (4, 128)]
 FIELDS = ("over_torch_fused", "over_reference", "over_floor", "state_bytes_per_parameter")
-AVX2_ALONE = {
-    "SURESTEP_CPU_NAME": "znver3",
-    "SURESTEP_CPU_FEATURES": "+avx2,+avx,+fma,+f16c,+bmi2,+bmi,+sse4.2",
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-}
 
 
-def bench(runs: int, workloads: list[str], *options: str, **environment: str) -> Section:
+def bench(runs: int, workloads: list[str], *options: str) -> Section:
     """Run `surestep bench`. Return each field's values, by workload, dtype and optimizer."""
     command = [sys.executable, "-m", "surestep", "bench", "--json", "--device=cpu", *options]
     command += [f"--workload={name}" for name in workloads]
     rows: dict[str, Any] = {}
     for _ in range(runs):
-        output = subprocess.check_output(command, env=os.environ | environment)
+        output = subprocess.check_output(command)
         for result in json.loads(output)["results"]:
             for row in result["rows"]:
                 key = f"{result['workload']} | {result['dtype']} | {row['optimizer']}"
@@ -71,11 +65,6 @@ def muon() -> Section:
 
 def replacements() -> Section:
     return bench(1, [name for name, each in WORKLOADS.items() if each.replaces], "--rounds=9")
-
-
-def avx2() -> Section:
-    """For a CPU with AVX-512: the same with ours and torch's kernels held to AVX2."""
-    return bench(3, ["distilgpt2"], "--no-peers", "--rounds=15", **AVX2_ALONE)
 
 
 def _first_step(contender: Contender, cache: str) -> float:
@@ -126,7 +115,7 @@ def training() -> Section:
 
 
 SECTIONS = {
-    each.__name__: each for each in (steps, peers, muon, replacements, avx2, first_steps, training)
+    each.__name__: each for each in (steps, peers, muon, replacements, first_steps, training)
 }
 
 

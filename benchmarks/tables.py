@@ -22,9 +22,9 @@ def _rows(*sections: str) -> dict[tuple[str, ...], dict[str, list[float]]]:
     return {tuple(key.split(" | ")): row for s in sections for key, row in found[s].items()}
 
 
-def _cell(workload: str, dtype: str, name: str, field: str, *sections: str) -> str:
-    """Each field comes from the last of the sections that has it."""
-    rows = [_rows(s).get((workload, dtype, name), {}) for s in sections or ("peers", "steps")]
+def _cell(workload: str, dtype: str, name: str, field: str) -> str:
+    """Each field comes from the later of the two sections that has it."""
+    rows = [_rows(s).get((workload, dtype, name), {}) for s in ("peers", "steps")]
     return spread(next((row[field] for row in reversed(rows) if field in row), []))
 
 
@@ -130,16 +130,10 @@ def workloads() -> str:
 def floors() -> str:
     lines = [
         [name, WEIGHTS[dtype], _cell("distilgpt2", dtype, name, "over_floor")]
-        + [_cell("distilgpt2", dtype, name, field, "avx2") for field in ("over_floor", TIME)]
         for dtype, name in _entrants("adam")
         if name.startswith("surestep")
     ]
-    headings = (
-        "Time over the floor",
-        "The same with AVX2 alone",
-        "With AVX2, relative to torch fused",
-    )
-    return table(["Optimizer", "Weights", *headings], lines)
+    return table(["Optimizer", "Weights", "Time over the floor"], lines)
 
 
 def host() -> str:

@@ -20,7 +20,7 @@ from surestep.tools.export import fp32_state_dict
 from surestep.tools.report import describe
 from surestep.tools.trainer import for_trainer, use
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 __all__ = [
     "EMA",
     "SGD",
