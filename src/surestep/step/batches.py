@@ -24,7 +24,7 @@ from surestep.step.members import Member, address_table
 
 _FEW = 256
 _WORTH_A_SNAPSHOT = 16
-"""With fewer members, calling its native loop takes as long as it saves."""
+"""It saves cache misses. With a warm cache it costs 4% of a tiny step here, and nothing from 32."""
 _encoding_of, _bytes_of = attrgetter("encoding"), attrgetter("store.current")
 
 

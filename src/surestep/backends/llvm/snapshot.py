@@ -7,7 +7,6 @@ the lazy conjugate and negative bits.
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import numpy as np
 from torch import Tensor
@@ -133,7 +132,6 @@ def _emit(function: Function, describe: int) -> None:
     job[_SAME] = index.value
 
 
-@cache
 def scanner() -> Callable[[int], None] | None:
     """Return the compiled loop, or None if this torch lacks version 1 of the API."""
     if (capsule := getattr(Tensor, "__dlpack_c_exchange_api__", None)) is None:
