@@ -1,6 +1,8 @@
 """A signal's handler, at any line of a step, finds the step either undone or whole."""
 
 import faulthandler
+import gc
+import itertools
 import signal
 import sys
 from functools import partial
@@ -36,12 +38,16 @@ def with_signal(action, at_line, number=signal.SIGINT):
                 signal.raise_signal(number)
         return trace if frame.f_code.co_filename.startswith(source) else None
 
+    # A collection would run the finalizers of other tests' optimizers. Their lines would count,
+    # and Python swallows what is raised in them.
+    gc.disable()
     previous = sys.gettrace()
     sys.settrace(trace)
     try:
         action()
     finally:
         sys.settrace(previous)
+        gc.enable()
     return count
 
 
@@ -119,14 +125,14 @@ def test_a_handler_that_saves_sees_a_step_undone_or_whole(number, in_backward):
         for _ in range(2):  # These have more to do than later ones.
             iteration()
         # The count of lines varies a little, with where the gradients are allocated.
-        lines = range(1, with_signal(iteration, 0) * 19 // 20, 7)
-        for line in lines:
-            with_signal(iteration, line, number)
+        for line in itertools.count(1, 7):
+            if with_signal(iteration, line, number) < line:
+                break
             assert signal.getsignal(number) is save
     finally:
         signal.signal(number, previous)
-    assert [len(counts) for counts in seen] == [1] * len(lines)
-    assert {counts.pop() - taken for taken, counts in enumerate(seen, 3)} == {0, 1}
+    assert [len(counts) for counts in seen] == [1] * (line // 7)
+    assert {counts.pop() - taken for taken, counts in enumerate(seen, 2)} == {0, 1}
 
 
 def test_every_held_signal_is_delivered_though_one_handler_raises():

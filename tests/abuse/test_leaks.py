@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,17 @@ def holdings():
     return sys.getallocatedblocks(), len(gc.get_objects()), resident_bytes()
 
 
+def traced_bytes():
+    """Count what is traced, less the table of the process's finalizers.
+
+    Python moves that table as entries come and go, and its first move looks like growth by its
+    whole size. An entry that stayed in it would show in `holdings`.
+    """
+    collect()
+    others = [tracemalloc.Filter(False, module.__file__) for module in (weakref, tracemalloc)]
+    return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(others).traces)
+
+
 @pytest.mark.skipif(not STATM.exists(), reason="reads Linux's resident memory")
 @pytest.mark.parametrize("build", [every_adam_format, micro_adam])
 def test_ten_thousand_steps_leak_nothing(build):
@@ -81,11 +93,9 @@ def test_ten_thousand_steps_leak_nothing(build):
         # Python recycles small objects, so it takes a while until all that are in use are traced.
         for _ in range(2):
             run(TRACED)
-            collect()
-        traced = tracemalloc.get_traced_memory()[0]
+            traced = traced_bytes()
         run(TRACED)
-        collect()
-        assert tracemalloc.get_traced_memory()[0] - traced < 4 * TRACED
+        assert traced_bytes() - traced < 4 * TRACED
     finally:
         tracemalloc.stop()
     assert optimizer.state[params[0]]["step"] == taken
