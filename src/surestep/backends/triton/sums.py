@@ -37,7 +37,11 @@ def over_tensors(
         if memory.is_fast(row, count == TILE, COLUMNS, WIDE_COLUMNS):
             total += tl.sum(TERM(span, row, start, at, tl.full((), TILE, tl.int32), 0))
         else:
-            total += tl.sum(TERM(span, row, start, at, count, 1))
+            # In parts. For AMD each masked load becomes a branch, and with a whole tile of them
+            # Triton 3.3 to 3.7 take many minutes to compile (triton-lang/triton#10465).
+            for done in range(0, count, TILE // 8):
+                part = tl.arange(0, TILE // 8)
+                total += tl.sum(TERM(span, row, start + done, part, count - done, 1))
         start += TILE * SHARES
     tl.store(shares + index * SHARES + (tl.program_id(0) - tl.load(span + FIRST_TILE)), total)
 
