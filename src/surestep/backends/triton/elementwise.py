@@ -89,6 +89,7 @@ def update(
     span, row, coefficients, start, count, taken = driver.enter(
         tiles, spans, addresses, table, COLUMNS, WIDE_COLUMNS, COEFFICIENTS, TILE
     )
+    PART: tl.constexpr = TILE // (8 if WEIGHT_CODE == FP64 else 4)
     if taken == 1:
         _update_tile(
             span, row, coefficients, start, tl.full((), TILE, tl.int32),
@@ -96,8 +97,8 @@ def update(
         )  # fmt: skip
     elif taken == 0:
         # In parts, or its masks and addresses would take more registers than the fast path.
-        for done in range(0, count, TILE // 4):
+        for done in range(0, count, PART):
             _update_tile(
                 span, row, coefficients, start + done, count - done,
-                COLUMNS, WEIGHT_CODE, GRAD_CODE, ROUNDING, RULE, TILE // 4 // BLOCK, 1,
+                COLUMNS, WEIGHT_CODE, GRAD_CODE, ROUNDING, RULE, PART // BLOCK, 1,
             )  # fmt: skip
