@@ -81,6 +81,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def own_trainer_settings():
+    yield
+    support.reset_accelerate()
+
+
 @pytest.fixture(params=support.TARGETS, ids=str)
 def target(request):
     """Each backend, on the device where it runs."""

@@ -357,6 +357,13 @@ def run_python(*arguments, timeout=600, **environment):
     return result.stdout
 
 
+def reset_accelerate():
+    """Any Trainer leaves its settings in singletons, which then refuse another's."""
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+
+
 def needs_torch(version):
     return pytest.mark.skipif(torch.__version__ < version, reason=f"needs torch {version}")
 

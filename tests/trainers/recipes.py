@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from surestep.sharding import shards
-from tests.support import ROOT, all_params
+from tests.support import ROOT, all_params, reset_accelerate
 
 # What every recipe on the page asks for.
 LR, DECAY, CLIP, ACCUMULATED, EPOCHS = 2e-3, 0.1, 0.5, 2, 3
@@ -175,10 +175,7 @@ def run(recipe, edits, checkpoint=None, model=None, **names):
         # The trainers keep their settings in the environment and in singletons.
         stack.enter_context(mock.patch.dict(os.environ))
         if "accelerate" in recipe.packages:
-            from accelerate.state import AcceleratorState, GradientState
-
-            stack.callback(AcceleratorState._reset_state, reset_partial_state=True)
-            stack.callback(GradientState._reset_state)
+            stack.callback(reset_accelerate)
         stack.enter_context(result.model.lm_head.register_forward_hook(result.record_forward))
         stack.enter_context(register_optimizer_step_post_hook(result.record_step))
         exec(code, result.names)

@@ -28,12 +28,10 @@ ARGUMENTS = {
 
 @pytest.fixture(autouse=True)
 def _own_folder_and_settings(tmp_path, monkeypatch):
-    state = pytest.importorskip("accelerate.state")
+    pytest.importorskip("accelerate")
     monkeypatch.chdir(tmp_path)
     with mock.patch.dict(os.environ):
         yield
-    state.AcceleratorState._reset_state(reset_partial_state=True)
-    state.GradientState._reset_state()
 
 
 def with_lora(kind, **arguments):
