@@ -174,8 +174,7 @@ def run(recipe, edits, checkpoint=None, model=None, **names):
     with ExitStack() as stack:
         # The trainers keep their settings in the environment and in singletons.
         stack.enter_context(mock.patch.dict(os.environ))
-        if "accelerate" in recipe.packages:
-            stack.callback(reset_accelerate)
+        stack.callback(reset_accelerate)
         stack.enter_context(result.model.lm_head.register_forward_hook(result.record_forward))
         stack.enter_context(register_optimizer_step_post_hook(result.record_step))
         exec(code, result.names)

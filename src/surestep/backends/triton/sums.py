@@ -38,7 +38,7 @@ def over_tensors(
             total += tl.sum(TERM(span, row, start, at, tl.full((), TILE, tl.int32), 0))
         else:
             # In parts. For AMD each masked load becomes a branch, and with a whole tile of them
-            # Triton 3.3 to 3.7 take many minutes to compile (triton-lang/triton#10465).
+            # Triton 3.3, 3.4 and 3.7 take minutes to compile (triton-lang/triton#10465).
             for done in range(0, count, TILE // 8):
                 part = tl.arange(0, TILE // 8)
                 total += tl.sum(TERM(span, row, start + done, part, count - done, 1))
